@@ -1,0 +1,1 @@
+"""Metrics, findings and verdicts, as pure functions of records."""

@@ -1,0 +1,1 @@
+"""Sockets, stamps, workers and their coordinator."""

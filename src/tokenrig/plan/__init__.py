@@ -1,0 +1,1 @@
+"""The plan's schema, and reading it."""

@@ -1,0 +1,1 @@
+"""The run directory: the only link between measuring and judging."""

@@ -1,0 +1,1 @@
+"""The simulated engine. It shares no decoding code with the client that it tests."""

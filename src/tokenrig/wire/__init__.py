@@ -1,0 +1,1 @@
+"""Bytes to events and back. No sockets and no clocks."""

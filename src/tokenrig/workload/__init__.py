@@ -1,0 +1,1 @@
+"""What to send and when. Seeded; no sockets and no clocks."""
