@@ -1,0 +1,36 @@
+"""How requests reach the server: the outcome of the checks before a run, and all that a worker needs to connect."""
+
+import ssl
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenrig.plan.target import Tls
+from tokenrig.wire.request import BodyOptions
+
+
+@dataclass(frozen=True)
+class Route:
+    url: str  # the full endpoint, with its query and without a user or password
+    api: str
+    model: str
+    headers: dict[str, str] = field(repr=False)  # the key's and the user's
+    options: BodyOptions
+    family: int  # the address that answered, the proxy's if there is one; workers never wait for DNS
+    address: tuple[Any, ...]
+    proxy: str | None = field(repr=False)
+    tls: Tls
+    keep_alive: bool
+    timeout: float | None
+    stall_timeout: float
+
+
+def tls_context(tls: Tls) -> ssl.SSLContext:
+    context = ssl.create_default_context(cafile=tls.ca_file)
+    context.set_alpn_protocols(["http/1.1"])
+    if tls.insecure:
+        context.check_hostname = False
+        context.verify_mode = ssl.CERT_NONE
+    if tls.cert_file:
+        # An empty password makes an encrypted key fail rather than wait at a prompt.
+        context.load_cert_chain(tls.cert_file, tls.key_file, password="")
+    return context

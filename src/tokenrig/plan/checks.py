@@ -1,0 +1,78 @@
+"""The grammar of checks, such as `ttft.p99 < 500ms`."""
+
+import operator
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+from tokenrig.plan.values import parse_seconds
+
+LATENCIES = ("ttft", "ttfa", "itl", "tpot", "e2e", "send_lag")
+STATISTICS = ("mean", "min", "p50", "p90", "p95", "p99", "max")
+RATES = ("requests_per_s", "input_tokens_per_s", "output_tokens_per_s")
+SHARES = ("error_rate",)
+COMPARISONS: dict[str, Callable[[float, float], bool]] = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+_MAX_LENGTH = 200
+_CHECK = re.compile(r"([\w.]+) *(<=|>=|<|>) *(.+)")
+_NUMBER = re.compile(r"([0-9]{0,20}\.?[0-9]{1,20}(?:e[-+]?[0-9]{1,2})?) ?(%?)")
+
+
+@dataclass(frozen=True)
+class Check:
+    text: str
+    path: tuple[str, ...]  # where the figure is in a stage's summary
+    comparison: str
+    limit: float  # in that figure's unit
+
+    def holds_for(self, value: float) -> bool:
+        return COMPARISONS[self.comparison](value, self.limit)
+
+
+def parse_check(text: str) -> Check:
+    match = _CHECK.fullmatch(text.strip()) if len(text) <= _MAX_LENGTH else None
+    if not match:
+        raise ValueError("expected METRIC, one of < <= > >=, and a limit, in quotes: 'ttft.p99 < 500ms'")
+    figure, comparison, limit = match.groups()
+    metric, _, statistic = figure.partition(".")
+    latency = metric.removesuffix("_ms")
+    if latency in LATENCIES:
+        statistic = "p50" if statistic == "median" else statistic
+        if statistic not in STATISTICS:
+            raise ValueError(f"{latency} needs one of {', '.join(STATISTICS)}, as in {latency}.p99")
+        # A bare time is in seconds, except after a name that itself says ms.
+        in_ms = metric != latency and _NUMBER.fullmatch(limit)
+        limit_ms = parse_number(limit) if in_ms else round(parse_seconds(limit) * 1000, 9)
+        return Check(match[0], (f"{latency}_ms", statistic), comparison, limit_ms)
+    if metric in RATES + SHARES:
+        if statistic:
+            raise ValueError(f"{metric} is one figure for a stage; remove '.{statistic}'")
+        return Check(match[0], (metric,), comparison, parse_share(limit) if metric in SHARES else parse_number(limit))
+    known = LATENCIES + RATES + SHARES
+    near = get_close_matches(metric.lower(), known, n=1)
+    raise ValueError(f"unknown metric '{metric}'; " + (f"did you mean {near[0]}?" if near else f"use {', '.join(known)}"))
+
+
+def parse_number(text: str) -> float:
+    match = _NUMBER.fullmatch(text.strip())
+    if not match or match[2]:
+        raise ValueError("expected a plain number as the limit")
+    return float(match[1])
+
+
+def parse_share(text: str) -> float:
+    """Read "0.5%" or "0.005"."""
+    match = _NUMBER.fullmatch(text.strip())
+    if not match or (share := float(match[1]) / (100 if match[2] else 1)) > 1:
+        raise ValueError("expected a share such as 0.5% or 0.005")
+    return share
+
+
+def allowed_failures(setting: int | str, finished: int) -> float:
+    """How many of `finished` requests may fail under `max_failures`, which is a count or a percentage."""
+    return setting if isinstance(setting, int) else parse_share(setting) * finished

@@ -1,0 +1,100 @@
+"""How much load to offer, stage by stage."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from tokenrig.plan.values import MAX_REQUESTS, MAX_STAGES, Concurrency, Count, Pause, Rate, Seconds, Section, comma_list
+
+DEFAULT_CONCURRENCY = (1, 8)
+DEFAULT_DURATION = 15.0
+_Listed = BeforeValidator(comma_list)
+
+
+class _Shape(Section):
+    """What a stage may set for itself, or take from `load`."""
+
+    requests: Count | None = None
+    duration: Seconds | None = None
+    arrival: Literal["constant", "poisson", "gamma"] | None = None
+    burstiness: float | None = Field(None, ge=0.01, le=1000)
+    ramp: Pause = 0.0
+    at_deadline: Literal["wait", "cancel"] = "wait"
+    pause: Pause = 0.0
+
+
+class Stage(_Shape):
+    """With a rate it is an open loop, which `concurrency` caps. Without one it is a closed loop."""
+
+    concurrency: Concurrency | None = None
+    rate: Rate | None = None
+
+    def described(self) -> dict[str, Any]:
+        """The keys that differ from their defaults, the load itself first."""
+        given = self.model_dump(exclude_defaults=True)
+        return {key: given.pop(key) for key in ("rate", "concurrency") if key in given} | given
+
+
+class Load(_Shape):
+    concurrency: Annotated[list[Concurrency], Field(min_length=1, max_length=MAX_STAGES), _Listed] | None = None
+    rate: Annotated[list[Rate], Field(min_length=1, max_length=MAX_STAGES), _Listed] | None = None
+    stages: list[Stage] | None = Field(None, min_length=1, max_length=MAX_STAGES)
+    warmup_requests: int = Field(0, ge=0, le=MAX_REQUESTS)
+    warmup_duration: Pause = 0.0
+    workers: int | None = Field(None, ge=1, le=256)
+    stamps: Literal["auto", "user"] = "auto"
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.stages and (self.concurrency or self.rate):
+            raise ValueError("give either stages, or concurrency and rate; move these into the stages")
+        if len(self.concurrency or ()) > 1 and len(self.rate or ()) > 1:
+            raise ValueError("with a rate, concurrency is a cap, and only one of the two can be a list; use stages")
+        stages = self.resolved_stages()
+        if (self.arrival or self.burstiness) and not any(stage.rate for stage in stages):
+            raise ValueError("arrival and burstiness shape an open loop; add a rate (--rate)")
+        return self
+
+    def resolved_stages(self) -> list[Stage]:
+        if self.stages:
+            return [self.stage(**stage.model_dump(exclude_unset=True)) for stage in self.stages]
+        if self.rate:
+            return [self.stage(rate=rate, concurrency=cap) for rate in self.rate for cap in self.concurrency or [None]]
+        return [self.stage(concurrency=level) for level in self.concurrency or DEFAULT_CONCURRENCY]
+
+    def stage(self, **own: Any) -> Stage:
+        """A complete stage: its own keys, then this section's, then the defaults."""
+        keys = {name: getattr(self, name) for name in _Shape.model_fields}
+        if own.get("requests") or own.get("duration"):
+            keys |= {"requests": None, "duration": None}
+        if not own.get("rate") or own.get("arrival"):
+            keys |= {"arrival": None, "burstiness": None}
+        keys |= own
+        if not (keys["requests"] or keys["duration"]):
+            keys["duration"] = DEFAULT_DURATION + keys["ramp"]
+        if keys.get("rate") and not keys["arrival"]:
+            keys["arrival"] = "gamma" if keys["burstiness"] else "poisson"
+        stage = Stage(**keys)
+        _refuse_contradictions(stage)
+        return stage
+
+    def warmup(self, like: Stage) -> Stage | None:
+        if not (self.warmup_requests or self.warmup_duration):
+            return None
+        length = {"requests": self.warmup_requests or None, "duration": self.warmup_duration or None}
+        return like.model_copy(update=length | {"ramp": 0.0, "at_deadline": "wait"})
+
+
+def _refuse_contradictions(stage: Stage) -> None:
+    if not (stage.rate or stage.concurrency):
+        raise ValueError("each stage needs a concurrency or a rate")
+    if stage.arrival and not stage.rate:
+        raise ValueError("arrival shapes an open loop; give that stage a rate")
+    if (stage.arrival == "gamma") != (stage.burstiness is not None):
+        raise ValueError("burstiness is the shape of gamma arrivals; give it with arrival: gamma, and only then")
+    if stage.at_deadline == "cancel" and not stage.duration:
+        raise ValueError("at_deadline: cancel needs a duration (--duration)")
+    if stage.duration and stage.ramp > stage.duration:
+        raise ValueError("the ramp is part of the stage, so it cannot be longer than the duration")
+    if stage.rate and not stage.requests and stage.rate * (stage.duration or 0) > MAX_REQUESTS:
+        raise ValueError(f"rate x duration is over the limit of {MAX_REQUESTS:,} requests for a stage; lower one")

@@ -1,0 +1,43 @@
+"""The plan. Flags, YAML and the Python API all become one of these, and nothing else reaches the runner."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
+
+from tokenrig.plan.checks import parse_check, parse_share
+from tokenrig.plan.deployment import Deployment
+from tokenrig.plan.load import Load
+from tokenrig.plan.target import Target
+from tokenrig.plan.values import Section, one_or_many
+from tokenrig.plan.workload import Workload
+
+
+def _count_or_percent(value: Any) -> int | str:
+    text = str(value).strip()
+    if text.isascii() and text.isdigit() and len(text) < 12:
+        return int(text)
+    if not text.endswith("%"):
+        raise ValueError("expected a count such as 5, or a percentage such as 0.1%")
+    parse_share(text)
+    return text
+
+
+CheckText = Annotated[str, AfterValidator(lambda text: parse_check(text).text)]
+
+
+class Plan(Section):
+    target: Target = Target()
+    deployment: Deployment | None = None
+    workload: Workload = Workload()
+    load: Load = Load()
+    checks: Annotated[list[CheckText], Field(max_length=100), BeforeValidator(one_or_many)] = []
+    max_failures: Annotated[int | str, PlainValidator(_count_or_percent, json_schema_input_type=int | str)] = 0
+    seed: int = Field(0, ge=0, lt=2**63)
+    salt: str | None = Field(None, min_length=1, max_length=200)
+    out: str | None = Field(None, min_length=1)
+
+    @model_validator(mode="after")
+    def _one_server(self) -> Self:
+        if self.deployment and self.target.url:
+            raise ValueError("give either a URL (--url, target.url) or a deployment (--sim, deployment), not both")
+        return self

@@ -1,0 +1,88 @@
+"""Keeping keys out of files and logs."""
+
+import base64
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from tokenrig.plan.schema import Plan
+
+HIDDEN = "<hidden>"
+_SECRET_FIELD = re.compile(r"(^|[-_])(api_?key|key|secret|password|token|authorization|credentials?)$", re.IGNORECASE)
+_PLAIN_HEADERS = {"accept", "accept-encoding", "anthropic-version", "connection", "content-type", "host", "user-agent"}
+_PLAIN_QUERIES = {"api-version"}
+# Replacing anything shorter wherever it appears would garble messages, and it is no secret.
+_SHORTEST_SECRET = 4
+
+
+def public_url(url: str) -> str:
+    """The URL without its user, password and query values."""
+    parts = urlsplit(url)
+    names = parse_qsl(parts.query, keep_blank_values=True)
+    query = "&".join(
+        f"{name}={value if name in _PLAIN_QUERIES else HIDDEN}" if value else HIDDEN for name, value in names
+    )
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2], query=query, fragment="").geturl()
+
+
+def public_plan(plan: Plan) -> dict[str, Any]:
+    """The plan as plain data that is safe to store. Any header may be a key, so all but well-known ones are hidden."""
+    data: dict[str, Any] = _hide_fields(plan.model_dump(mode="json", exclude_none=True, exclude_defaults=True))
+    target = data.get("target", {})
+    for name in ("url", "proxy"):
+        if name in target:
+            target[name] = public_url(target[name])
+    for name in target.get("headers", {}):
+        if name.lower() not in _PLAIN_HEADERS:
+            target["headers"][name] = HIDDEN
+    return data
+
+
+def secrets_of(plan: Plan, *urls: str | None) -> tuple[str, ...]:
+    """Every string that `scrub` must remove, longest first: servers and libraries echo them in errors."""
+    target = plan.target
+    found = set(_secret_values(plan.model_dump(mode="json")))
+    for name, value in target.headers.items():
+        if name.lower() not in _PLAIN_HEADERS:
+            found |= {value, value.rpartition(" ")[2]}
+    for url in filter(None, (target.url, target.proxy, *urls)):
+        parts = urlsplit(url)
+        found |= {value or name for name, value in parse_qsl(parts.query, True) if name not in _PLAIN_QUERIES}
+        if parts.username is not None:
+            secret = parts.password or parts.username
+            found |= {secret, unquote(secret), basic_credentials(url) or ""}
+    return tuple(sorted((secret for secret in found if len(secret) >= _SHORTEST_SECRET), key=len, reverse=True))
+
+
+def basic_credentials(url: str) -> str | None:
+    """The URL's user and password as HTTP basic authentication writes them."""
+    parts = urlsplit(url)
+    if parts.username is None:
+        return None
+    return base64.b64encode(f"{unquote(parts.username)}:{unquote(parts.password or '')}".encode()).decode()
+
+
+def scrub(text: str, secrets: tuple[str, ...]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, HIDDEN)
+    return text
+
+
+def _hide_fields(data: Any) -> Any:
+    if isinstance(data, Mapping):
+        return {key: HIDDEN if _is_secret(key, value) else _hide_fields(value) for key, value in data.items()}
+    return [_hide_fields(item) for item in data] if isinstance(data, list) else data
+
+
+def _secret_values(data: Any) -> Iterator[str]:
+    if isinstance(data, Mapping):
+        for key, value in data.items():
+            yield from [value] if _is_secret(key, value) else _secret_values(value)
+    elif isinstance(data, list):
+        for item in data:
+            yield from _secret_values(item)
+
+
+def _is_secret(key: str, value: Any) -> bool:
+    return isinstance(value, str) and _SECRET_FIELD.search(key) is not None

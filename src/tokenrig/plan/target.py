@@ -1,0 +1,110 @@
+"""The server to load, and how to speak to it."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, JsonValue, model_validator
+
+from tokenrig.plan.values import Seconds, Section, Tokens
+
+ApiName = Literal["chat", "completions"]
+
+_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_FRAMING_HEADERS = {"content-length", "transfer-encoding"}
+_OWN_FIELDS = {
+    "stream": "target.stream (--no-stream)",
+    "model": "target.model (--model)",
+    "messages": "the workload",
+    "prompt": "the workload",
+}
+
+
+def _url(text: str) -> str:
+    text = text.strip()
+    if "://" not in text:
+        text = f"http://{text}"
+    try:
+        parts = urlsplit(text)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        (parts.hostname or "").encode("idna")
+    except ValueError:
+        usable = False
+    if not usable or re.search(r"[\x00-\x20\x7f]", text):
+        raise ValueError("expected a URL such as http://127.0.0.1:8000 or https://[::1]:8443/v1")
+    return text
+
+
+def _proxy(text: str) -> str:
+    if text == "env":
+        return text
+    url = _url(text)
+    if not url.lower().startswith("http://"):
+        raise ValueError("expected an http:// proxy (it can carry https targets), or 'env'")
+    return url
+
+
+def _header_name(name: str) -> str:
+    if not _HEADER_NAME.fullmatch(name):
+        raise ValueError("a header's name may hold only letters, digits and signs such as - and _")
+    if name.lower() in _FRAMING_HEADERS:
+        raise ValueError("tokenrig sets this header for each request; remove it")
+    return name
+
+
+def _header_value(value: str) -> str:
+    if not (value.isascii() and value.strip().isprintable()):
+        raise ValueError("it goes into a header, so it must be one line of ASCII")
+    return value.strip()
+
+
+def _body(fields: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    for name, setting in _OWN_FIELDS.items():
+        if name in fields:
+            raise ValueError(f"'{name}' is set by {setting}; remove it here")
+    for name in ("n", "best_of"):
+        if fields.get(name) not in (None, 1):
+            raise ValueError(f"'{name}' above 1 interleaves several replies, whose gaps cannot be timed; remove it")
+    return fields
+
+
+Url = Annotated[str, AfterValidator(_url)]
+HeaderName = Annotated[str, AfterValidator(_header_name)]
+HeaderValue = Annotated[str, AfterValidator(_header_value)]
+BodyFields = Annotated[dict[str, JsonValue], AfterValidator(_body)]
+
+
+class Tls(Section):
+    ca_file: Path | None = None
+    cert_file: Path | None = None
+    key_file: Path | None = None
+    insecure: bool = False
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.key_file and not self.cert_file:
+            raise ValueError("key_file needs cert_file (--cert-file)")
+        if self.insecure and self.ca_file:
+            raise ValueError("insecure skips the check that ca_file is for; give one of them")
+        return self
+
+
+class Target(Section):
+    url: Url | None = None
+    model: str | None = Field(None, min_length=1)
+    api: ApiName = "chat"
+    api_key: HeaderValue | None = Field(None, repr=False)
+    stream: bool = True
+    headers: dict[HeaderName, HeaderValue] = Field({}, repr=False)
+    body: BodyFields = {}
+    # For these three, None means: send it, unless the probe finds that the server rejects it.
+    ignore_eos: bool | None = None
+    include_usage: bool | None = None
+    max_tokens_field: Literal["max_tokens", "max_completion_tokens", "none"] | None = None
+    context_length: Tokens | None = None
+    timeout: Seconds | None = None
+    stall_timeout: Seconds = 1800.0
+    keep_alive: bool = True
+    proxy: Annotated[str, AfterValidator(_proxy)] | None = Field(None, repr=False)
+    tls: Tls = Tls()

@@ -1,0 +1,94 @@
+"""What a run stores. Every time is in nanoseconds since the run's `started_at`, on a monotonic clock."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+FORMAT = 1
+WARMUP = -1  # the stage number of warm-up requests
+
+Status = Literal["succeeded", "failed", "cancelled", "unsent"]
+
+
+class Finding(Struct, frozen=True):
+    kind: str
+    seen: str
+    advice: str
+
+
+class RequestRecord(Struct, array_like=True, gc=False):
+    """One call. The journal stores fields by position, so new ones go last and have a default."""
+
+    stage: int
+    conversation: int
+    call: int
+    worker: int
+    status: Status
+    kind: str | None = None  # why it did not succeed
+    message: str | None = None
+    http_status: int | None = None
+    due_ns: int | None = None  # when the schedule wanted it sent
+    start_ns: int | None = None  # when tokenrig began to send it, or to connect for it
+    origin_ns: int | None = None  # where its latencies start: due_ns if a cap held it back, else start_ns
+    send_lag_ns: int | None = None  # tokenrig's own lateness
+    first_answer_ns: int | None = None  # the first output that is not reasoning
+    last_ns: int | None = None  # the last output event, or the end of a body that was not streamed
+    end_ns: int | None = None  # the end of the HTTP response, or the moment of failure
+    event_ns: list[int] = []  # each event with output; empty when not streamed
+    first_error_ns: int = 0  # timing-error bound of the first event, or of a body that was not streamed
+    error_ns: list[int] = []  # the bounds of later events, zeros left out
+    requested_input_tokens: int | None = None
+    requested_output_tokens: int | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_tokens: int | None = None
+    hidden_tokens: int | None = None  # reasoning tokens that usage counts but that were never streamed
+    input_source: Literal["server", "tokenizer", "estimate"] | None = None
+    output_source: Literal["server", "tokenizer"] | None = None
+    finish_reason: str | None = None
+    new_connection: bool = False
+
+
+class WorkerHealth(Struct):
+    worker: int
+    longest_stall_ns: int = 0  # the longest time for which its loop did not run
+    cpu_s: float = 0.0
+    clock_step_ns: int = 0  # the largest jump of the wall clock, which kernel stamps are on
+    died: str | None = None  # its exit status and last words
+
+
+class StageRecord(Struct):
+    """Stored when the stage starts, about once a second while it runs, and when it ends."""
+
+    index: int
+    load: dict[str, Any]
+    start_ns: int
+    planned: int | None = None  # calls; None for a closed loop that only a duration ends
+    started: int = 0  # calls that workers began; those without a record were lost in flight
+    end_ns: int | None = None  # None if the run was killed during the stage
+    stopped: str | None = None  # why it ended early: a key of RunEnd.reason
+    workers: list[WorkerHealth] = []
+
+
+EndReason = Literal["finished", "SIGINT", "SIGTERM", "SIGHUP", "server_died", "worker_died", "write_failed"]
+
+
+class RunEnd(Struct):
+    reason: EndReason
+    message: str | None = None
+
+
+class Manifest(Struct, kw_only=True):
+    format: int = FORMAT
+    tokenrig: str
+    started_at: str  # ISO 8601, UTC
+    plan: dict[str, Any]  # without secrets and defaults; with the salt, the model and the stages that were chosen
+    seed: int
+    salt: str
+    simulated: bool
+    machine: dict[str, Any]
+    server: dict[str, Any]  # url, model, context_length, software, proxy
+    client: dict[str, Any]  # workers, stamps ("kernel" or "user"), prompt_lengths, and the request settings in force
+    stages: list[dict[str, Any]]  # the load of each planned stage
+    findings: list[Finding] = []  # from the checks before the load
+    end: RunEnd | None = None  # None while it runs, and for ever if it was killed
