@@ -1,1 +1,1 @@
-"""The simulated engine. It shares no decoding code with the client that it tests."""
+"""A simulated inference server. It shares no code with the client that it tests."""

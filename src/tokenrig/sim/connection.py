@@ -1,0 +1,141 @@
+"""HTTP/1.1 on one socket: requests in; whole or chunked responses out."""
+
+import asyncio
+import socket
+import struct
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from time import monotonic
+from typing import cast
+
+import httptools
+import msgspec
+
+MAX_REQUEST_BYTES = 64 * 2**20
+LAST_CHUNK = b"0\r\n\r\n"
+_ERROR_TYPES = {400: "BadRequestError", 401: "AuthenticationError", 404: "NotFoundError", 429: "RateLimitError"}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        self.status = status
+        kind = _ERROR_TYPES.get(status) or HTTPStatus(status).phrase.replace(" ", "")
+        self.body = msgspec.json.encode({"error": {"message": message, "type": kind, "param": param, "code": status}})
+
+
+@dataclass(slots=True)
+class Request:
+    method: bytes = b""
+    target: bytes = b""
+    headers: dict[bytes, bytes] = field(default_factory=dict)
+    body: bytearray = field(default_factory=bytearray)
+    keep_alive: bool = False
+    arrived: float = 0.0
+
+
+def chunk(data: bytes) -> bytes:
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+class Connection(asyncio.Protocol):
+    """Hands over one request at a time. The handler ends each with `respond`, `finish`, `close` or `reset`."""
+
+    def __init__(self, handle: "Callable[[Request, Connection], None]") -> None:
+        self.on_lost: Callable[[], None] | None = None
+        self._handle = handle
+        self._parser = httptools.HttpRequestParser(self)
+        self._incoming = Request()
+        self._incoming_bytes = 0
+        self._ready: deque[Request] = deque()
+        self._busy = False
+        self._keep_alive = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._socket = transport.get_extra_info("socket")
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.write = self._transport.write
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self.on_lost:
+            self.on_lost()
+            self.on_lost = None
+
+    def data_received(self, data: bytes) -> None:
+        self._incoming_bytes += len(data)
+        if self._incoming_bytes > MAX_REQUEST_BYTES:
+            self._refuse(ApiError(413, f"The request is larger than {MAX_REQUEST_BYTES >> 20} MiB."))
+            return
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._refuse(ApiError(400, "This server speaks only plain HTTP/1.1."))
+            return
+        self._serve_next()
+
+    def on_url(self, part: bytes) -> None:
+        self._incoming.target += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._incoming.headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        if self._incoming.headers.get(b"expect", b"").lower() == b"100-continue" and not self._busy:
+            self.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def on_body(self, part: bytes) -> None:
+        self._incoming.body += part
+
+    def on_message_complete(self) -> None:
+        request, self._incoming, self._incoming_bytes = self._incoming, Request(), 0
+        request.method = self._parser.get_method()
+        request.keep_alive = self._parser.should_keep_alive()
+        request.arrived = monotonic()
+        self._ready.append(request)
+
+    def head(self, status: int, length: int | None, content_type: str = "application/json") -> bytes:
+        """A response's head. Without a length, the body is chunked."""
+        framing = "transfer-encoding: chunked" if length is None else f"content-length: {length}"
+        closing = "" if self._keep_alive else "connection: close\r\n"
+        return (
+            f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nserver: tokenrig-sim\r\n"
+            f"content-type: {content_type}\r\n{framing}\r\n{closing}\r\n"
+        ).encode()
+
+    def respond(self, status: int, body: bytes, content_type: str = "application/json") -> None:
+        self.write(self.head(status, len(body), content_type) + body)
+        self.finish()
+
+    def finish(self) -> None:
+        self._busy, self.on_lost = False, None
+        if not self._keep_alive:
+            self.close()
+        elif self._ready:
+            asyncio.get_running_loop().call_soon(self._serve_next)
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def reset(self) -> None:
+        if not self._transport.is_closing():
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self._transport.abort()
+
+    def _refuse(self, error: ApiError) -> None:
+        self._keep_alive = False
+        if self._busy:
+            self.close()
+        else:
+            self.respond(error.status, error.body)
+
+    def _serve_next(self) -> None:
+        if self._busy or not self._ready or self._transport.is_closing():
+            return
+        request = self._ready.popleft()
+        self._busy, self._keep_alive = True, request.keep_alive
+        try:
+            self._handle(request, self)
+        except ApiError as error:
+            self.respond(error.status, error.body)

@@ -1,0 +1,35 @@
+"""Which request gets which fault."""
+
+from collections import Counter
+from fractions import Fraction
+from typing import cast, get_args
+
+from tokenrig.sim.connection import ApiError
+from tokenrig.sim.settings import Fault
+
+KINDS: tuple[Fault, ...] = get_args(Fault)
+_PROBE_TOKENS = 2
+
+
+class FaultPicker:
+    """Deals faults by count, not by chance. When two fall on one request, the commoner waits for the next."""
+
+    def __init__(self, shares: dict[Fault, float]) -> None:
+        self._shares = sorted((Fraction(share).limit_denominator(10**9), kind) for kind, share in shares.items())
+        self._requests = 0
+        self._dealt: Counter[Fault] = Counter()
+
+    def pick(self, header: bytes | None, max_tokens: int) -> Fault | None:
+        if header is not None:
+            named = header.decode("latin-1").strip()
+            if named not in KINDS:
+                raise ApiError(400, f"x-sim-fault must be one of: {', '.join(KINDS)}.")
+            return cast(Fault, named)
+        if max_tokens <= _PROBE_TOKENS:
+            return None
+        self._requests += 1
+        for share, kind in self._shares:
+            if self._dealt[kind] + 1 <= share * self._requests:
+                self._dealt[kind] += 1
+                return kind
+        return None

@@ -1,0 +1,106 @@
+"""What each route does."""
+
+import hmac
+import random
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import cycle
+
+from msgspec.json import encode
+
+from tokenrig.sim import openai
+from tokenrig.sim.api import Ask
+from tokenrig.sim.connection import ApiError, Connection, Request
+from tokenrig.sim.engine import make_engine
+from tokenrig.sim.faults import FaultPicker
+from tokenrig.sim.kvcache import BLOCK_TOKENS
+from tokenrig.sim.metrics import Metrics
+from tokenrig.sim.reply import Reply
+from tokenrig.sim.settings import SimSettings
+
+_DEFAULT_OUTPUT_TOKENS = 128
+# After a space, each is one token in common vocabularies too.
+_VOCABULARY = """the of and to in is that it for on with as at by from they we you time year day way world life hand
+part place work week case point home water room book word side kind head house friend power hour game line end city
+name team idea body back face level door art war good new long great little"""
+_WORDS = [f" {word}" for word in _VOCABULARY.split()]
+
+
+class Routes:
+    def __init__(self, settings: SimSettings) -> None:
+        self._settings = settings
+        self._metrics = Metrics(settings.model)
+        self._engine = make_engine(settings, self._metrics)
+        self._faults = FaultPicker(settings.faults)
+        self._random = random.Random(settings.seed)
+        self._max_len = min(settings.max_model_len, self._engine.cache.capacity * BLOCK_TOKENS)
+        self._started = int(time.time())
+        self._table: dict[bytes, tuple[bytes, Callable[[Request, Connection], None]]] = {
+            b"/v1/chat/completions": (b"POST", partial(self._generate, openai.parse_chat)),
+            b"/v1/completions": (b"POST", partial(self._generate, openai.parse_completion)),
+            b"/v1/models": (b"GET", self._models),
+            b"/health": (b"GET", lambda _, connection: connection.respond(200, b"")),
+            b"/metrics": (b"GET", self._scrape),
+            b"/reset_prefix_cache": (b"POST", self._reset_prefix_cache),
+            b"/tokenize": (b"POST", self._tokenize),
+        }
+
+    def handle(self, request: Request, connection: Connection) -> None:
+        path = request.target.partition(b"?")[0]
+        if self._settings.api_key and path.startswith(b"/v1"):
+            expected = f"Bearer {self._settings.api_key}".encode()
+            if not hmac.compare_digest(request.headers.get(b"authorization", b""), expected):
+                raise ApiError(401, "Unauthorized: the API key is missing or wrong.")
+        if path not in self._table:
+            raise ApiError(404, "Not Found")
+        method, route = self._table[path]
+        if request.method != method:
+            raise ApiError(405, f"This route takes {method.decode()}.")
+        route(request, connection)
+
+    def _generate(self, parse: Callable[[bytearray, str], Ask], request: Request, connection: Connection) -> None:
+        ask = parse(request.body, self._settings.model)
+        self._check_model(ask.model)
+        room = self._max_len - len(ask.tokens)
+        max_tokens = ask.max_tokens or max(1, min(_DEFAULT_OUTPUT_TOKENS, room))
+        if max_tokens > room:
+            raise ApiError(
+                400,
+                f"This model's maximum context length is {self._max_len} tokens. However, you requested "
+                f"{max_tokens} output tokens and your prompt contains {len(ask.tokens)} input tokens.",
+                "input_tokens",
+            )
+        fault = self._faults.pick(request.headers.get(b"x-sim-fault"), max_tokens)
+        if fault:
+            self._metrics.faults[fault] += 1
+            if fault.startswith("http_"):
+                raise ApiError(int(fault.removeprefix("http_")), f"Simulated fault: {fault}.")
+        words = cycle(self._random.choices(_WORDS, k=min(max_tokens, 128)))
+        reply = Reply(connection, ask, words, fault, self._engine, self._metrics, self._settings)
+        reply.start(max_tokens, request.arrived)
+
+    def _check_model(self, model: str | None) -> None:
+        if model and model != self._settings.model:
+            raise ApiError(404, f"The model `{model}` does not exist.", "model")
+
+    def _models(self, request: Request, connection: Connection) -> None:
+        card = {
+            "id": self._settings.model,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "tokenrig-sim",
+            "max_model_len": self._max_len,
+        }
+        connection.respond(200, encode({"object": "list", "data": [card]}))
+
+    def _scrape(self, request: Request, connection: Connection) -> None:
+        connection.respond(200, self._engine.render_metrics().encode(), "text/plain; version=0.0.4; charset=utf-8")
+
+    def _reset_prefix_cache(self, request: Request, connection: Connection) -> None:
+        connection.respond(200, encode({"success": self._engine.cache.reset()}))
+
+    def _tokenize(self, request: Request, connection: Connection) -> None:
+        model, ids = openai.parse_tokenize(request.body)
+        self._check_model(model)
+        connection.respond(200, encode({"count": len(ids), "max_model_len": self._max_len, "tokens": ids}))
