@@ -1,0 +1,83 @@
+"""What an API must supply, and the neutral form in which it reports what a server said."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+
+from tokenrig.wire import limits
+from tokenrig.wire.failure import ReplyError
+from tokenrig.wire.request import BodyOptions, Request
+
+T = TypeVar("T")
+
+JSON_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+_ANY = msgspec.json.Decoder()
+# Escaped backslashes and whole pairs are matched only to step over them.
+_LONE_SURROGATE = re.compile(r"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
+
+
+class ToolFragment(msgspec.Struct, gc=False):
+    index: int | None
+    id: str
+    name: str
+    arguments: str
+
+
+class Counts(msgspec.Struct, gc=False):
+    input_tokens: int | None
+    output_tokens: int | None
+    cached_tokens: int | None
+    reasoning_tokens: int | None
+
+
+class Update(msgspec.Struct):
+    """What one event, or one non-streamed body, adds to a reply."""
+
+    text: str = ""
+    reasoning: str = ""
+    tools: list[ToolFragment] = []
+    counts: Counts | None = None
+    finish_reason: str | None = None
+    model: str | None = None
+    extras: dict[str, Any] = {}
+    error: str | None = None
+    done: bool = False  # the stream's end mark
+
+
+@dataclass(frozen=True, slots=True)
+class Api:
+    path: str  # the part after /v1
+    body: Callable[[Request, BodyOptions], dict[str, Any]]
+    auth_headers: Callable[[str], dict[str, str]]
+    read: Callable[[bytes], Update]
+    # These take many events, one on each line, and return the non-empty text of each. They raise one of
+    # JSON_ERRORS unless `read` would have found that text, and nothing else, in every one.
+    read_plain_text: Callable[[bytes], list[str]] | None = None
+    read_plain_reasoning: Callable[[bytes], list[str]] | None = None
+
+
+def decode_json(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
+    """Decode, replacing broken characters; any other fault is a bad event."""
+    try:
+        try:
+            return decoder.decode(data)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            text = data.decode("utf-8-sig", "replace")
+            return decoder.decode(_LONE_SURROGATE.sub(lambda match: "\ufffd" if match[1] else match[0], text))
+    except RecursionError:
+        raise ReplyError("bad_event", "the JSON is nested too deeply") from None
+    except msgspec.DecodeError as error:
+        raise ReplyError("bad_event", f"{error}, in: {data[:200].decode(errors='replace')}") from None
+
+
+def keep_extra(extras: dict[str, Any], name: str, raw: msgspec.Raw) -> None:
+    """Keep a server's own figures, if they are small and shallow enough to be written to a record."""
+    data = bytes(raw)
+    if len(data) <= limits.MAX_EXTRA_BYTES and data.count(b"{") + data.count(b"[") <= limits.MAX_EXTRA_CONTAINERS:
+        value = decode_json(_ANY, data)
+        if value is not None:
+            extras[name] = value

@@ -1,0 +1,55 @@
+"""Undo a Content-Encoding as the bytes arrive."""
+
+import zlib
+from collections.abc import Iterator
+
+from tokenrig.wire import limits
+from tokenrig.wire.failure import ReplyError
+
+
+class Inflater:
+    def __init__(self, encoding: str) -> None:
+        self._encoding = encoding
+        self._zlib: zlib._Decompress | None = None
+        self._head = b""
+        self._allowance = limits.FREE_INFLATED_BYTES
+
+    @property
+    def ended(self) -> bool:
+        """Whether the bytes so far stop at the end of a compressed stream."""
+        return self._zlib is None and not self._head
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        """Yield the plain bytes in small steps, so that the caller's limits apply in between."""
+        if self._encoding not in ("gzip", "x-gzip", "deflate"):
+            raise ReplyError("bad_event", f"the body has an unsupported Content-Encoding: {self._encoding}")
+        self._allowance += limits.MAX_INFLATE_RATIO * len(data)
+        data, self._head = self._head + data, b""
+        while True:
+            if self._zlib is None:
+                if len(data) < 2:
+                    self._head = data
+                    return
+                self._zlib = zlib.decompressobj(self._window_bits(data))
+            try:
+                plain = self._zlib.decompress(data, limits.INFLATE_STEP_BYTES)
+            except zlib.error as error:
+                raise ReplyError("bad_event", f"the {self._encoding} body is corrupt: {error}") from None
+            self._allowance -= len(plain)
+            if self._allowance < 0:
+                raise ReplyError("too_large", f"the body inflates more than {limits.MAX_INFLATE_RATIO}-fold")
+            if plain:
+                yield plain
+            if self._zlib.eof:  # another gzip member may follow
+                data, self._zlib = self._zlib.unused_data, None
+            else:
+                data = self._zlib.unconsumed_tail
+                if not data and len(plain) < limits.INFLATE_STEP_BYTES:
+                    return
+
+    def _window_bits(self, head: bytes) -> int:
+        if self._encoding != "deflate":
+            return 16 + zlib.MAX_WBITS
+        # Servers send "deflate" both with and without its zlib wrapper.
+        wrapped = head[0] & 0x0F == 8 and int.from_bytes(head[:2]) % 31 == 0
+        return zlib.MAX_WBITS if wrapped else -zlib.MAX_WBITS

@@ -1,0 +1,215 @@
+"""Decode one HTTP response body, read by read, into a Reply."""
+
+from tokenrig.wire import limits
+from tokenrig.wire.dialect import JSON_ERRORS, Api, Update
+from tokenrig.wire.failure import Failure, ReplyError, one_line, server_message
+from tokenrig.wire.inflate import Inflater
+from tokenrig.wire.result import Reply
+from tokenrig.wire.sse import EventSplitter, json_lines
+
+__all__ = ["Failure", "Reply", "ReplyDecoder"]
+
+_SMALLEST_BATCH = 3
+
+
+class ReplyDecoder:
+    """Never raises on bad input: it sets `reply.failure` and ignores the rest.
+
+    A failure that quotes the body (an HTTP error, a reply of the wrong form) is set by `finish`, or as soon as
+    MAX_ERROR_BODY_BYTES of an HTTP error have come, so a caller may hang up at any failure and keep the message.
+    """
+
+    def __init__(self, api: Api, *, stream: bool, status: int, content_type: str, content_encoding: str) -> None:
+        self.reply = Reply()
+        self._api = api
+        self._stream = stream
+        self._status = status
+        self._refused = not 200 <= status < 300
+        self._media_type = content_type.partition(";")[0].strip().lower()
+        encoding = content_encoding.strip().lower()
+        self._inflater = None if encoding in ("", "identity") else Inflater(encoding)
+        # Some servers label their streams wrongly, so the content decides.
+        self._splitter = EventSplitter() if stream and not self._refused and self._media_type != "text/html" else None
+        self._body = bytearray()  # all of a non-streamed reply; else the start, to quote if it is no stream
+        self._any_read = False
+        self._any_event = False
+        self._done = False
+        self._in_reasoning = False
+
+    def feed(self, pieces: list[bytes], stamps: list[int], errors: dict[int, int]) -> None:
+        """Take the body bytes of some reads, their arrival times, and the error bounds of the inexact ones."""
+        if not pieces:
+            return
+        reply, start, end = self.reply, 0, len(pieces)
+        self._any_read = True
+        reply.last_read_ns, reply.last_read_error_ns = stamps[-1], errors.get(end - 1, 0)
+        if reply.failure or self._done:
+            return
+        try:
+            while start < end and not reply.event_ns:
+                self._read_piece(pieces[start], stamps[start], errors.get(start, 0))
+                start += 1
+            # The read that ends a stream would spoil the batch before it.
+            middle = end if pieces[-1].endswith(b"}\n\n") else max(start, end - 1)
+            self._read_range(pieces, stamps, errors, start, middle)
+            if middle < end:
+                self._read_piece(pieces[-1], reply.last_read_ns, reply.last_read_error_ns)
+        except ReplyError as error:
+            self._fail(error.failure)
+
+    def finish(self, end_ns: int, broken: str | None = None) -> Reply:
+        """Judge the reply. `broken` says how the HTTP body broke off, if it did not end properly."""
+        reply = self.reply
+        if not self._any_read:
+            reply.last_read_ns = end_ns
+        if reply.failure is None:
+            if broken is None and self._inflater and not self._inflater.ended:
+                broken = "the compressed body stopped short"
+            try:
+                if self._refused:
+                    raise ReplyError(f"http_{self._status}", self._quote())
+                if self._stream:
+                    self._finish_stream(broken)
+                else:
+                    self._finish_whole(broken)
+                if not reply.kept_bytes:
+                    reason = f' (finish_reason "{reply.finish_reason}")' if reply.finish_reason else ""
+                    raise ReplyError("empty", f"the reply ended with no output{reason}")
+            except ReplyError as error:
+                self._fail(error.failure)
+        self._body = bytearray()
+        return reply
+
+    def _fail(self, failure: Failure) -> None:
+        if self._refused:  # the status matters more than any fault in its body
+            failure = Failure(f"http_{self._status}", self._quote() if self._body else failure.message)
+        self.reply.failure = failure
+        self._splitter, self._inflater, self._body = None, None, bytearray()
+
+    def _quote(self) -> str:
+        return server_message(bytes(self._body[: limits.MAX_ERROR_BODY_BYTES])) or "the body is empty"
+
+    def _read_range(self, pieces: list[bytes], stamps: list[int], errors: dict[int, int], start: int, end: int) -> None:
+        """Decode in batches, halving around the pieces that are not plain."""
+        if end - start < _SMALLEST_BATCH:
+            for k in range(start, end):
+                self._read_piece(pieces[k], stamps[k], errors.get(k, 0))
+        elif self._read_batch(pieces[start:end]):
+            self.reply.event_ns += stamps[start:end]
+            if self.reply.first_answer_ns is None and not self._in_reasoning:
+                self.reply.first_answer_ns = stamps[start]
+            if errors:
+                self.reply.error_ns += filter(None, map(errors.get, range(start, end)))
+        else:
+            middle = (start + end) // 2
+            self._read_range(pieces, stamps, errors, start, middle)
+            self._read_range(pieces, stamps, errors, middle, end)
+
+    def _read_batch(self, pieces: list[bytes]) -> bool:
+        """Take the text if each piece is one event of the same kind as the last; else change nothing."""
+        read = self._api.read_plain_reasoning if self._in_reasoning else self._api.read_plain_text
+        if not (read and self._splitter and self._splitter.between_events) or self._inflater or self._done:
+            return False
+        lines = json_lines(pieces)
+        if lines is None or self.reply.kept_bytes + len(lines) > limits.MAX_TEXT_BYTES:
+            return False
+        try:
+            texts = read(lines)
+        except JSON_ERRORS:
+            return False
+        if len(texts) != len(pieces):
+            return False
+        self.reply.add_text("".join(texts), reasoning=self._in_reasoning)
+        return True
+
+    def _read_piece(self, piece: bytes, stamp: int, error_ns: int) -> None:
+        if self._done:
+            return
+        for plain in self._inflater.feed(piece) if self._inflater else (piece,):
+            if not self._any_event:
+                self._keep_body(plain)
+            if self._splitter:
+                for data, is_error in self._splitter.feed(plain):
+                    self._read_event(data, is_error, stamp, error_ns)
+                    if self._done:
+                        return
+
+    def _keep_body(self, data: bytes) -> None:
+        if self._stream or self._refused:
+            self._body += data[: limits.MAX_ERROR_BODY_BYTES - len(self._body)]
+            if self._splitter is None and len(self._body) == limits.MAX_ERROR_BODY_BYTES:
+                raise self._not_a_stream()
+        elif len(self._body) + len(data) > limits.MAX_EVENT_BYTES:
+            raise ReplyError("too_large", f"the body is longer than {limits.MAX_EVENT_BYTES // limits.MIB} MiB")
+        else:
+            self._body += data
+
+    def _read_event(self, data: bytes, is_error: bool, stamp: int, error_ns: int) -> None:
+        self._any_event = True
+        if is_error:
+            raise ReplyError("server_error", server_message(data) or "the server sent an error event")
+        reply, update = self.reply, self._api.read(data)
+        reply.add(update, streamed=True)
+        answered = update.text or update.tools
+        if answered or update.reasoning:
+            if not reply.event_ns:
+                reply.first_error_ns = error_ns
+            elif error_ns:
+                reply.error_ns.append(error_ns)
+            reply.event_ns.append(stamp)
+            self._in_reasoning = not answered
+            if answered and reply.first_answer_ns is None:
+                reply.first_answer_ns = stamp
+        self._done = update.done
+        _raise_server_error(update)
+
+    def _finish_stream(self, broken: str | None) -> None:
+        reply = self.reply
+        if self._splitter and broken is None and not self._done:
+            try:  # the last event may lack its blank line
+                for data, is_error in self._splitter.feed(b"\n\n"):
+                    self._read_event(data, is_error, reply.last_read_ns, reply.last_read_error_ns)
+            except ReplyError as error:
+                if error.failure.kind != "bad_event":
+                    raise
+                broken = "the stream ended inside an event"
+        if not self._any_event and self._is_a_document():
+            raise self._not_a_stream()
+        if not self._done and (broken or not reply.finish_reason):
+            count = len(reply.event_ns)
+            how = broken or "the stream ended with no finish reason"
+            raise ReplyError("truncated", f"{how} after {count} event{'' if count == 1 else 's'}")
+
+    def _is_a_document(self) -> bool:
+        start = self._body.lstrip()
+        if start.startswith((b"{", b"[", b"<")):
+            return True
+        return bool(start) and self._media_type != "text/event-stream" and not start.startswith((b"data:", b":"))
+
+    def _not_a_stream(self) -> ReplyError:
+        try:
+            if error := self._api.read(bytes(self._body)).error:
+                return ReplyError("server_error", error)
+            got = "one JSON reply"
+        except ReplyError:
+            got = f"{one_line(self._media_type) or 'a body of no stated type'}: {self._quote()}"
+        return ReplyError("not_streamed", f"asked for a stream and got {got}")
+
+    def _finish_whole(self, broken: str | None) -> None:
+        body = bytes(self._body)
+        start = body[:1024].lstrip()
+        if start.startswith((b"data:", b"event:")) or (self._media_type == "text/event-stream" and start[:1] != b"{"):
+            raise ReplyError("not_streamed", "asked for one JSON reply and got an event stream")
+        if broken:
+            raise ReplyError("truncated", f"{broken} after {len(body)} bytes")
+        if start.startswith(b"<"):
+            raise ReplyError("bad_event", f"asked for JSON and got a page: {self._quote()}")
+        if body and not body.isspace():
+            update = self._api.read(body)
+            self.reply.add(update, streamed=False)
+            _raise_server_error(update)
+
+
+def _raise_server_error(update: Update) -> None:
+    if update.error is not None:
+        raise ReplyError("server_error", update.error)

@@ -1,0 +1,39 @@
+"""One call to a model, before it is put in any API's form."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(slots=True)
+class Request:
+    model: str
+    messages: list[dict[str, Any]]  # in OpenAI's chat form
+    max_tokens: int | None
+    token_ids: list[int] | None = None
+    body: dict[str, Any] = field(default_factory=dict)  # this call's own fields, which win over all others
+
+
+@dataclass(frozen=True, slots=True)
+class BodyOptions:
+    stream: bool
+    include_usage: bool
+    ignore_eos: bool
+    max_tokens_field: str | None  # None leaves the cap out
+    extra: dict[str, Any] = field(default_factory=dict)
+
+
+def prompt_text(request: Request) -> str:
+    """The text of all messages, in order, joined with single spaces."""
+    texts: list[str] = []
+    for message in request.messages:
+        content = message.get("content")
+        if isinstance(content, str):
+            texts.append(content)
+        elif isinstance(content, list):
+            texts += [part["text"] for part in content if isinstance(part, dict) and isinstance(part.get("text"), str)]
+    return " ".join(texts)
+
+
+def with_user_fields(body: dict[str, Any], request: Request, options: BodyOptions) -> dict[str, Any]:
+    """Lay the user's top-level fields over ours. A None removes its field."""
+    return {name: value for name, value in (body | options.extra | request.body).items() if value is not None}

@@ -1,0 +1,95 @@
+"""Split a byte stream into server-sent events."""
+
+from collections.abc import Iterator
+
+from tokenrig.wire import limits
+from tokenrig.wire.failure import ReplyError
+
+_BOM = b"\xef\xbb\xbf"
+_LONGEST_PREFIX = len(_BOM + b"data: ")
+
+
+class EventSplitter:
+    """Scans each byte once, so a long line takes linear time however it is cut."""
+
+    __slots__ = ("_after_cr", "_data", "_first_line", "_is_error", "_line")
+
+    def __init__(self) -> None:
+        self._line = bytearray()
+        self._data: bytes | bytearray | None = None
+        self._is_error = False
+        self._after_cr = False
+        self._first_line = True
+
+    @property
+    def between_events(self) -> bool:
+        return self._data is None and not (self._line or self._is_error or self._after_cr)
+
+    def feed(self, piece: bytes) -> Iterator[tuple[bytes, bool]]:
+        """Yield the data of each event that this piece completes, and whether it is marked as an error."""
+        if not piece:
+            return
+        if self._after_cr:
+            piece = piece.removeprefix(b"\n")
+        self._after_cr = piece.endswith(b"\r")
+        lines = piece.splitlines() if 10 in piece or 13 in piece else [piece]
+        rest = b"" if piece.endswith((b"\n", b"\r")) else lines.pop()
+        if lines and self._line:
+            lines[0] = b"".join((self._line, lines[0]))
+            self._line = bytearray()
+        if lines and self._first_line:
+            lines[0] = lines[0].removeprefix(_BOM)
+            self._first_line = False
+        for line in lines:
+            if line:
+                self._read_field(line)
+            elif self._data is not None or self._is_error:
+                data, is_error = bytes(self._data or b""), self._is_error
+                self._data, self._is_error = None, False
+                if is_error or (data and not data.isspace()):
+                    yield data, is_error
+        if rest:
+            _check_size(len(self._line) + len(rest) - _LONGEST_PREFIX)
+            self._line += rest
+
+    def _read_field(self, line: bytes) -> None:
+        _check_size(len(line) - _LONGEST_PREFIX)
+        if line.startswith(b"data: "):
+            self._add_data(line[6:])
+            return
+        name, _, value = line.partition(b":")
+        if name == b"data":
+            self._add_data(value)
+        elif name == b"event":
+            self._is_error = value.strip() == b"error"
+        elif name == b"error" and value.lstrip().startswith(b"{"):  # some llama.cpp builds report errors so
+            self._is_error = True
+            self._add_data(value)
+
+    def _add_data(self, value: bytes) -> None:
+        if self._data is None:
+            self._data = value
+        else:
+            if isinstance(self._data, bytes):
+                self._data = bytearray(self._data)
+            self._data += b"\n" + value
+        _check_size(len(self._data))
+
+
+def _check_size(size: int) -> None:
+    if size > limits.MAX_EVENT_BYTES:
+        raise ReplyError("too_large", f"one event is longer than {limits.MAX_EVENT_BYTES // limits.MIB} MiB")
+
+
+def json_lines(pieces: list[bytes]) -> bytes | None:
+    """One line for each piece, if every piece is exactly one `data: {...}` event; else None.
+
+    Each line starts with "{" and ends with "}", so no valid JSON value can span two of them.
+    """
+    insides = [piece[7:-3] for piece in pieces]
+    flat = b"".join(insides)
+    if 10 in flat or 13 in flat or len(flat) + 2 > limits.MAX_EVENT_BYTES:
+        return None
+    if b"data: {%b}\n\n" % b"}\n\ndata: {".join(insides) != b"".join(pieces):
+        return None
+    return b"{%b}" % b"}\n{".join(insides)
