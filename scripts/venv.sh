@@ -1,0 +1,38 @@
+# Shared by the scripts beside it, which set $root to the repository before reading this file.
+
+fail() {
+    echo "error: $1" >&2
+    exit 2
+}
+
+# make_venv FOLDER: make a virtual environment with $PYTHON, or else the first new enough Python on the PATH.
+make_venv() {
+    if [ -x "$1/bin/python" ] && [ -e "$1/bin/pip" ]; then return; fi
+    if [ -n "${PYTHON:-}" ]; then
+        set -- "$1" "$PYTHON"
+    else
+        set -- "$1" python3 python3.14 python3.13 python3.12 python3.11 python
+    fi
+    folder=$1
+    shift
+    for python in "$@"; do
+        "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || continue
+        "$python" -c 'import ensurepip, venv' 2>/dev/null ||
+            fail "$python has no venv module: install it (on Debian and Ubuntu, apt-get install python3-venv)"
+        "$python" -m venv "$folder" >&2 || fail "could not make $folder: see the message above"
+        return
+    done
+    fail "tokenrig needs Python 3.11 or newer, and '$1' is older or missing: install one, or set PYTHON to its path"
+}
+
+# install_project [EXTRA]: install into .venv, unless that was done from this folder with this pyproject.toml.
+install_project() {
+    stamp=$root/.venv/installed-${1:-core}
+    wanted="$root $(cksum <"$root/pyproject.toml")"
+    if [ -x "$root/.venv/bin/python" ] && [ "$(cat "$stamp" 2>/dev/null)" = "$wanted" ]; then return; fi
+    make_venv "$root/.venv"
+    echo "Installing tokenrig into $root/.venv ..." >&2
+    (cd "$root" && .venv/bin/python -m pip install -q --disable-pip-version-check -e ".${1:+[$1]}") >&2 ||
+        fail "pip could not install tokenrig: see its message above, then run this again"
+    printf '%s\n' "$wanted" | tee "$stamp" >"$root/.venv/installed-core"
+}
