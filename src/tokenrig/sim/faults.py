@@ -2,7 +2,7 @@
 
 from collections import Counter
 from fractions import Fraction
-from typing import cast, get_args
+from typing import get_args
 
 from tokenrig.sim.connection import ApiError
 from tokenrig.sim.settings import Fault
@@ -24,7 +24,7 @@ class FaultPicker:
             named = header.decode("latin-1").strip()
             if named not in KINDS:
                 raise ApiError(400, f"x-sim-fault must be one of: {', '.join(KINDS)}.")
-            return cast(Fault, named)
+            return named
         if max_tokens <= _PROBE_TOKENS:
             return None
         self._requests += 1
