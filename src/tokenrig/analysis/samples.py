@@ -1,0 +1,120 @@
+"""One pass over a stage's records, keeping a few numbers for each request and none for each event."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tokenrig.analysis.distribution import Floats, Pool
+
+DEADLINE = "deadline"
+CLIENT_RESOURCES = "client_resources"
+
+_OF_SENT = ("call", "due_ns", "start_ns", "end_ns", "send_lag_ns")
+_TOKENS = ("input_tokens", "output_tokens", "cached_tokens", "requested_input_tokens", "requested_output_tokens")
+_TIMES = ("origin_ns", "first_answer_ns", "last_ns", "event_ns", "first_error_ns", "error_ns")
+_LABELS = ("status", "kind", "message", "input_source", "output_source", "new_connection")
+COLUMNS = (*_OF_SENT, *_TOKENS, "hidden_tokens", *_TIMES, *_LABELS)
+
+Mask = NDArray[np.bool_]
+Integers = NDArray[np.int64]
+
+
+class Columns:
+    """Named columns that grow by batches. NaN stands for what is not known."""
+
+    def __init__(self) -> None:
+        self._parts: defaultdict[str, list[Floats]] = defaultdict(lambda: [np.empty(0)])
+
+    def add(self, rows: Mask, **columns: Floats) -> None:
+        for name, values in columns.items():
+            self._parts[name].append(values[rows])
+
+    def __getitem__(self, name: str) -> Floats:
+        if len(self._parts[name]) > 1:
+            self._parts[name] = [np.concatenate(self._parts[name])]
+        return self._parts[name][0]
+
+
+class Samples:
+    def __init__(self, batches: Iterable[pa.RecordBatch]) -> None:
+        self.statuses: Counter[str] = Counter()
+        self.failures: dict[str, dict[str, Any]] = {}
+        self.cancellations: dict[str, dict[str, Any]] = {}
+        self.sources: dict[str, Counter[str]] = {"input": Counter(), "output": Counter()}
+        self.new_connections = 0
+        self.sent, self.succeeded, self.cut = Columns(), Columns(), Columns()
+        self.gaps = Pool()
+        self.errors, self.later_errors = Pool(), Pool()  # timing-error bounds: of all events, and of all but the first
+        for batch in batches:
+            self._add(batch)
+
+    def _add(self, batch: pa.RecordBatch) -> None:
+        status = _values(batch, "status")
+        self.statuses.update(status.tolist())
+        succeeded, sent = status == "succeeded", status != "unsent"
+        self.sent.add(sent, **{name: _numbers(batch, name) for name in _OF_SENT})
+        self.new_connections += int(_values(batch, "new_connection")[sent].sum())
+        for side, sources in self.sources.items():
+            sources.update(source or "unknown" for source in _values(batch, f"{side}_source")[succeeded])
+        self.succeeded.add(succeeded, **{name: _numbers(batch, name) for name in _TOKENS})
+        events = self._add_timings(batch, succeeded)
+        if not succeeded.all():
+            kinds, messages = _values(batch, "kind"), _values(batch, "message")
+            for outcome, tally in (("failed", self.failures), ("cancelled", self.cancellations)):
+                for kind, message in zip(kinds[status == outcome], messages[status == outcome], strict=True):
+                    entry = tally.setdefault(kind or "unknown", {"count": 0, "example": None})
+                    entry.update(count=entry["count"] + 1, example=entry["example"] or message)
+            tokens = _numbers(batch, "output_tokens")
+            delivered = np.where(np.isnan(tokens) & (events == 0), 0.0, tokens)
+            self.cut.add((status == "cancelled") & (kinds == DEADLINE), output_tokens=delivered)
+
+    def _add_timings(self, batch: pa.RecordBatch, succeeded: Mask) -> Integers:
+        """Returns each request's number of events."""
+        stamps, offsets = _flat(batch, "event_ns")
+        events = np.diff(offsets)
+        streamed = events > 0
+        first, last = np.full((2, len(events)), np.nan)
+        first[streamed], last[streamed] = stamps[offsets[:-1][streamed]], stamps[offsets[1:][streamed] - 1]
+        origin = _numbers(batch, "origin_ns")
+        visible = _numbers(batch, "output_tokens") - np.nan_to_num(_numbers(batch, "hidden_tokens"))
+        first_error = _numbers(batch, "first_error_ns")
+        self.succeeded.add(
+            succeeded,
+            ttft=first - origin,
+            ttfa=np.where(streamed, _numbers(batch, "first_answer_ns") - origin, np.nan),
+            e2e=_numbers(batch, "last_ns") - origin,
+            tpot=(last - first) / np.where((events > 1) & (visible > 1), visible - 1, np.nan),
+            first_error=first_error,
+        )
+
+        ends_a_gap = np.repeat(succeeded, events)
+        ends_a_gap[offsets[:-1][streamed]] = False
+        gaps = np.diff(stamps)[ends_a_gap[1:]]
+        self.gaps.add(gaps)
+
+        bounds, bound_offsets = _flat(batch, "error_ns")
+        bounds = bounds[np.repeat(succeeded, np.diff(bound_offsets))]
+        self.errors.add(first_error[succeeded].astype(np.int64))
+        for pool in (self.errors, self.later_errors):
+            pool.add(bounds)
+            pool.add_zeros(max(0, gaps.size - bounds.size))
+        return events
+
+
+def _values(batch: pa.RecordBatch, name: str) -> NDArray[Any]:
+    return np.asarray(batch[name].to_numpy(zero_copy_only=False))
+
+
+def _numbers(batch: pa.RecordBatch, name: str) -> Floats:
+    return _values(batch, name).astype(np.float64)
+
+
+def _flat(batch: pa.RecordBatch, name: str) -> tuple[Integers, Integers]:
+    """A list column's values end to end, and where each row's begin."""
+    column = batch[name]
+    offsets = column.offsets.to_numpy().astype(np.int64)
+    return column.values.to_numpy()[offsets[0] : offsets[-1]], offsets - offsets[0]

@@ -1,0 +1,49 @@
+"""summary.json, from a stored run alone."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import asdict
+
+from tokenrig.analysis.findings import observations
+from tokenrig.analysis.metrics import count_requests, load_of, measure
+from tokenrig.analysis.samples import COLUMNS, Samples
+from tokenrig.analysis.validity import distortions
+from tokenrig.analysis.verdict import KILLED, apply_checks, judge
+from tokenrig.record.model import FORMAT, WARMUP
+from tokenrig.record.reader import StoredRun
+
+
+def summarize(run: StoredRun, done: Mapping[int, dict[str, Any]] | None = None) -> dict[str, Any]:
+    """`done` holds what `summarize_stage` already gave, by stage index."""
+    manifest = run.manifest
+    began = {stage.index: stage for stage in run.stages}
+    warmup = began.pop(WARMUP, None)
+    stages = [(done or {}).get(index) or summarize_stage(run, index) for index in began]
+    not_run = [load_of(load) for index, load in enumerate(manifest.stages) if index not in began]
+    ended = asdict(manifest.end) if manifest.end else {"reason": KILLED, "message": None}
+    summary = {
+        "format": FORMAT,
+        "complete": ended["reason"] == "finished" and not not_run and all(stage["complete"] for stage in stages),
+        "simulated": manifest.simulated,
+        "ended": ended,
+        "model": manifest.server.get("model"),
+        "url": manifest.server.get("url"),
+        "findings": [asdict(finding) for finding in manifest.findings],
+        "warmup": count_requests(warmup, Samples(run.batches(WARMUP, COLUMNS))) if warmup else None,
+        "stages": stages,
+        "stages_not_run": not_run,
+    }
+    return summary | {"verdict": judge(summary, manifest.plan)}
+
+
+def summarize_stage(run: StoredRun, index: int) -> dict[str, Any]:
+    manifest, stage = run.manifest, run.stage(index)
+    samples = Samples(run.batches(index, COLUMNS))
+    figures = measure(stage, samples)
+    causes = distortions(manifest, stage, samples, figures)
+    notes = observations(manifest, samples, figures, valid=not causes)
+    figures["valid"] = not causes
+    figures["findings"] = [asdict(cause) | {"invalidates": True} for cause in causes] + [asdict(n) for n in notes]
+    figures["checks"] = apply_checks(manifest.plan.get("checks", []), figures)
+    return figures

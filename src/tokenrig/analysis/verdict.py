@@ -1,0 +1,116 @@
+"""Checks, and the exit code of a run with the sentence that explains it."""
+
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+from tokenrig.analysis.distribution import Figures
+from tokenrig.analysis.samples import CLIENT_RESOURCES
+from tokenrig.errors import TokenrigError
+from tokenrig.plan.checks import allowed_failures, parse_check
+
+FAILED = 1
+NO_ANSWER = 3
+KILLED = "killed"
+
+_CLIENT_BREAKDOWNS = {
+    KILLED: "The run was killed, so its results are partial.",
+    "worker_died": "A worker died, so the results are partial.",
+    "write_failed": "The run's records could not be written, so the results are partial.",
+}
+
+
+def apply_checks(texts: list[str], stage: Figures) -> list[Figures]:
+    """`passed` is None where there is no answer: the figure is missing, or the stage is invalid or partial."""
+    results = []
+    for text in texts:
+        try:
+            check = parse_check(text)
+        except ValueError as error:
+            raise TokenrigError(f"the run's check {text!r} cannot be read: {error}") from None
+        value: Any = stage
+        for key in check.path:
+            value = value[key]
+        answerable = value is not None and stage["valid"] and stage["complete"]
+        results.append({"check": check.text, "value": value, "passed": check.holds_for(value) if answerable else None})
+    return results
+
+
+def judge(summary: Figures, plan: dict[str, Any]) -> Figures:
+    reason = summary["ended"]["reason"]
+    if reason.startswith("SIG"):
+        code, text = 128 + signal.Signals[reason], f"Interrupted by {reason}; the results are partial."
+    elif failure := next(_failures(summary, plan), None):
+        code, text = FAILED, failure
+    elif doubt := next(_doubts(summary), None):
+        code, text = NO_ANSWER, doubt
+    else:
+        code, text = 0, _success(summary, plan)
+    return {"exit_code": code, "text": text}
+
+
+def _named(summary: Figures) -> Iterator[tuple[str, Figures]]:
+    for number, stage in enumerate(summary["stages"], 1):
+        load = ", ".join(f"{key} {value:.10g}" for key, value in stage["load"].items())
+        yield f"stage {number} ({load})", stage
+
+
+def _own_failures(part: Figures) -> int:
+    return int(part["failures"].get(CLIENT_RESOURCES, {"count": 0})["count"])
+
+
+def _tally(summary: Figures) -> tuple[int, int, int]:
+    """Over the whole run: failures that are the server's, those that are the client's, and finished requests."""
+    parts = [part for part in (summary["warmup"], *summary["stages"]) if part]
+    failed, succeeded = (sum(part["requests"][key] for part in parts) for key in ("failed", "succeeded"))
+    own = sum(map(_own_failures, parts))
+    return failed - own, own, failed + succeeded
+
+
+def _lost_a_worker(stage: Figures) -> bool:
+    return any(finding["kind"] == "worker_died" for finding in stage["findings"])
+
+
+def _failures(summary: Figures, plan: dict[str, Any]) -> Iterator[str]:
+    if summary["ended"]["reason"] == "server_died":
+        yield "The server stopped answering, so the run ended early."
+    failed, _, finished = _tally(summary)
+    limit = plan.get("max_failures", 0)
+    if failed > round(allowed_failures(limit, finished), 6):
+        in_warmup = summary["warmup"]["requests"]["failed"] if summary["warmup"] else 0
+        where = f" ({in_warmup:,} in the warm-up)" if in_warmup else ""
+        yield f"{failed:,} of {finished:,} requests failed{where}" + (f", over the limit of {limit}." if limit else ".")
+    for name, stage in _named(summary):
+        only_own_failures = 0 < _own_failures(stage) == stage["requests"]["failed"]
+        if stage["complete"] and not (stage["requests"]["succeeded"] or only_own_failures or _lost_a_worker(stage)):
+            yield f"No request succeeded in {name}."
+        for check in stage["checks"]:
+            if check["passed"] is False:
+                unit = " ms" if parse_check(check["check"]).path[0].endswith("_ms") else ""
+                yield f"The check '{check['check']}' failed in {name}, at {check['value']:,.6g}{unit}."
+
+
+def _doubts(summary: Figures) -> Iterator[str]:
+    if breakdown := _CLIENT_BREAKDOWNS.get(summary["ended"]["reason"]):
+        yield breakdown
+    if own := _tally(summary)[1]:
+        yield f"The client ran out of descriptors or ports for {own:,} of its requests, so the load was not offered."
+    for name, stage in _named(summary):
+        if _lost_a_worker(stage):
+            yield _CLIENT_BREAKDOWNS["worker_died"]
+        for check in stage["checks"]:
+            if not stage["valid"]:
+                yield f"The checks have no answer, because the client distorted {name}."
+            elif check["value"] is None:
+                yield f"The check '{check['check']}' has no answer, because {name} did not measure that figure."
+    if not summary["complete"]:
+        yield "Not every stage ran to its end, so the results are partial."
+
+
+def _success(summary: Figures, plan: dict[str, Any]) -> str:
+    failed, _, finished = _tally(summary)
+    text = f"{failed:,} of {finished:,} requests failed, within the limit" if failed else "No request failed"
+    if invalid := [name for name, stage in _named(summary) if not stage["valid"]]:
+        which = invalid[0] if len(invalid) == 1 else f"{len(invalid)} stages"
+        return f"{text}, but the client distorted {which}, whose numbers are invalid."
+    return f"{text}, and every check passed." if plan.get("checks") else f"{text}."

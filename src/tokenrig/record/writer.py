@@ -1,0 +1,98 @@
+"""Writing a run directory while the run goes on. Once it is made, a full disk raises OSError."""
+
+import os
+import shutil
+from collections import defaultdict
+from contextlib import suppress
+from datetime import UTC, datetime
+from itertools import count, takewhile
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from tokenrig.errors import TokenrigError
+from tokenrig.record import files
+from tokenrig.record.journal import Journal
+from tokenrig.record.model import Manifest, RequestRecord, StageRecord
+
+_RESERVE_BYTES = 256 * 1024
+
+
+class RunWriter:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._made: list[Path] = []  # innermost first
+        self._lock: int | None = None
+        self._journals: dict[int, Journal] = {}
+
+    @classmethod
+    def create(cls, out: str | None) -> Self:
+        """Claim a new or empty folder, and prove that it can be written."""
+        name = f"runs/{datetime.now(UTC):%Y%m%d-%H%M%S}"
+        writer = cls(Path(os.path.expanduser(out or name)))
+        suffixes = count(2)
+        try:
+            while not writer._claim():
+                if out:
+                    holds = "a run" if (writer.path / files.MANIFEST).exists() else "other files"
+                    raise TokenrigError(f"{out} already holds {holds}; give --out a new or empty folder")
+                writer.path = Path(f"{name}-{next(suffixes)}")
+            (writer.path / files.STAGES).mkdir()
+            # Random bytes, because a compressing file system would keep no room for zeros.
+            (writer.path / files.RESERVE).write_bytes(os.urandom(_RESERVE_BYTES))
+        except (OSError, ValueError) as error:
+            writer.discard()
+            cause = getattr(error, "strerror", None) or error
+            raise TokenrigError(f"cannot write to {writer.path}: {cause}; give --out another folder") from None
+        return writer
+
+    def _claim(self) -> bool:
+        self._made = list(takewhile(lambda folder: not os.path.lexists(folder), (self.path, *self.path.parents)))
+        if self._made:
+            self.path.mkdir(parents=True, exist_ok=True)
+        if os.listdir(self.path):
+            return False
+        try:
+            self._lock = os.open(self.path / files.LOCK, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+        except FileExistsError:  # another run took the folder just now
+            return False
+        files.hold_lock(self._lock)
+        return True
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        files.replace_file(self.path / files.MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+
+    def write_stage(self, stage: StageRecord) -> None:
+        files.replace_file(files.stage_file(self.path, stage.index), msgspec.json.encode(stage) + b"\n")
+
+    def append(self, records: list[RequestRecord]) -> None:
+        by_stage = defaultdict(list)
+        for record in records:
+            by_stage[record.stage].append(record)
+        for stage, group in by_stage.items():
+            if stage not in self._journals:
+                self._journals[stage] = Journal(files.journal_file(self.path, stage))
+            self._journals[stage].append(group)
+
+    def release_reserve(self) -> None:
+        """Free enough room on a full disk for the manifest and the summary."""
+        (self.path / files.RESERVE).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        if self._lock is not None:
+            with suppress(OSError):
+                self.release_reserve()
+                (self.path / files.LOCK).unlink()
+            os.close(self._lock)
+            self._lock = None
+
+    def discard(self) -> None:
+        """Remove what this writer made, when nothing was measured."""
+        if self._lock is not None:
+            shutil.rmtree(self.path / files.STAGES, ignore_errors=True)
+            (self.path / files.MANIFEST).unlink(missing_ok=True)
+            self.close()
+        for folder in self._made:
+            with suppress(OSError, ValueError):
+                folder.rmdir()
