@@ -79,3 +79,8 @@ def test_a_gzip_bomb_fails_in_bounded_memory(stream, filler):
         tracemalloc.stop()
     assert reply.failure.kind == "too_large"
     assert peak < 100 * limits.MIB
+
+
+@pytest.mark.parametrize("line_end", [b"\n", b"\r"])
+def test_a_bomb_of_blank_lines_is_stopped_early(line_end):
+    assert decode(gzip.compress(line_end * 4 * limits.MIB), encoding="gzip").failure.kind == "too_large"

@@ -35,9 +35,9 @@ class Inflater:
                 plain = self._zlib.decompress(data, limits.INFLATE_STEP_BYTES)
             except zlib.error as error:
                 raise ReplyError("bad_event", f"the {self._encoding} body is corrupt: {error}") from None
-            self._allowance -= len(plain)
+            self._allowance -= len(plain) + limits.INFLATED_LINE_BYTES * (plain.count(b"\n") + plain.count(b"\r"))
             if self._allowance < 0:
-                raise ReplyError("too_large", f"the body inflates more than {limits.MAX_INFLATE_RATIO}-fold")
+                raise ReplyError("too_large", "the compressed body inflates far beyond any real reply")
             if plain:
                 yield plain
             if self._zlib.eof:  # another gzip member may follow

@@ -18,3 +18,4 @@ MAX_EXTRA_CONTAINERS = 64
 INFLATE_STEP_BYTES = 256 * 1024
 FREE_INFLATED_BYTES = 80 * MIB
 MAX_INFLATE_RATIO = 100
+INFLATED_LINE_BYTES = 32  # charged for each line end, since short lines cost more time than their size
