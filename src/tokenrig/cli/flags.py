@@ -1,0 +1,192 @@
+"""The flags that set plan keys: one table, shared by every command that takes a plan.
+
+Values stay text here, so that the plan's schema is the only judge of them.
+"""
+
+import json
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tokenrig.errors import TokenrigError
+
+if TYPE_CHECKING:
+    from tokenrig.plan.schema import Plan
+
+
+@dataclass(frozen=True)
+class Flag:
+    usage: str  # "--name VALUE", or a switch: "--name" or "--name/--no-name"
+    key: str
+    help: str
+    gather: Callable[[str, tuple[str, ...]], Any] | None = None  # makes one value from a flag that may be repeated
+
+    @property
+    def name(self) -> str:
+        return self.usage.split()[0].split("/")[0]
+
+    @property
+    def parameter(self) -> str:
+        return self.key.replace(".", "_")
+
+    def option(self) -> click.Option:
+        names, _, value = self.usage.partition(" ")
+        if not value:
+            return click.Option([names, self.parameter], is_flag=True, default=None, help=self.help)
+        return click.Option([names, self.parameter], metavar=value, multiple=True, help=self.help)
+
+
+def _listed(flag: str, texts: tuple[str, ...]) -> list[str]:
+    return list(texts)
+
+
+def _joined(flag: str, texts: tuple[str, ...]) -> str:
+    return ",".join(texts)
+
+
+def _headers(flag: str, texts: tuple[str, ...]) -> dict[str, str]:
+    pairs = [text.partition(":") for text in texts]
+    if not all(len(name.split()) == 1 and value.strip() for name, _, value in pairs):
+        raise TokenrigError(f"{flag}: expected a name, a colon and a value, in quotes: {flag} 'X-Team: search'")
+    return dict({name.strip().lower(): (name.strip(), value) for name, _, value in pairs}.values())
+
+
+def _fields(flag: str, texts: tuple[str, ...]) -> dict[str, Any]:
+    """Read KEY=VALUE, where dots in the key nest and the value is JSON or plain text, or a whole JSON object."""
+    from tokenrig.plan.overrides import merged
+    from tokenrig.plan.yaml_file import MAX_DEPTH
+
+    fields: dict[str, Any] = {}
+    for text in texts:
+        if text.lstrip().startswith("{"):
+            value = _json(flag, text)
+        else:
+            key, equals, written = text.partition("=")
+            path = key.strip().split(".")
+            if not (equals and all(path)) or len(path) > MAX_DEPTH:
+                raise TokenrigError(f"{flag}: expected KEY=VALUE, or a JSON object in quotes")
+            value = _json(flag, written)
+            for name in reversed(path):
+                value = {name: value}
+        fields = merged(fields, value)
+    return fields
+
+
+def _json(flag: str, text: str) -> Any:
+    if text in ("True", "False"):
+        return text == "True"
+    try:
+        return json.loads(text, parse_constant=str)
+    except (ValueError, RecursionError) as error:
+        if not text.lstrip().startswith(("{", "[", '"')):
+            return text
+        cause = getattr(error, "msg", "too large or too deep")
+        raise TokenrigError(f"{flag}: not valid JSON ({cause}); put the whole value in single quotes") from None
+
+
+FLAGS: dict[str, tuple[Flag, ...]] = {
+    "Server": (
+        Flag("--url URL", "target.url", "The server, such as http://127.0.0.1:8000."),
+        Flag("--sim", "deployment.engine", "Start the simulated engine and load that."),
+        Flag("--sim-option KEY=VALUE", "deployment.options", "A setting of the simulator. Repeatable.", _fields),
+        Flag("--model NAME", "target.model", "Default: the one that the server lists."),
+        Flag("--api chat|completions", "target.api", "Default: chat."),
+        Flag("--api-key KEY", "target.api_key", "Sent as a bearer token, and never stored."),
+    ),
+    "Workload": (
+        Flag("--input-tokens N", "workload.input_tokens", "Length of each prompt. Default: 128."),
+        Flag("--output-tokens N", "workload.output_tokens", "Length of each reply. Default: 64."),
+        Flag("--tokenizer NAME|PATH", "workload.tokenizer", "A hub name or a folder, for exact prompt lengths."),
+        Flag("--trust-remote-code", "workload.trust_remote_code", "Let the tokenizer run its own Python code."),
+        Flag("--seed N", "seed", "Fixes arrival times and lengths. Default: 0."),
+        Flag("--salt TEXT", "salt", "Fixes the words of the prompts. Default: new for each run."),
+    ),
+    "Load": (
+        Flag("--concurrency N,...", "load.concurrency", "Requests in flight, a stage for each. Default: 1,8.", _joined),
+        Flag("--rate R,...", "load.rate", "Requests a second, a stage for each; --concurrency caps it.", _joined),
+        Flag("--requests N", "load.requests", "Requests in each stage."),
+        Flag("--duration TIME", "load.duration", "Time that each stage sends for: 30, 2m. Default: 15."),
+        Flag("--arrival KIND", "load.arrival", "With --rate: constant, poisson (default) or gamma."),
+        Flag("--burstiness SHAPE", "load.burstiness", "Of gamma arrivals: 1 is Poisson, less is burstier."),
+        Flag("--ramp TIME", "load.ramp", "Raise the load over the start of each stage."),
+        Flag("--at-deadline wait|cancel", "load.at_deadline", "For requests that outlast --duration. Default: wait."),
+        Flag("--pause TIME", "load.pause", "Idle time between stages."),
+        Flag("--warmup-requests N", "load.warmup_requests", "Unmeasured requests before the first stage."),
+        Flag("--warmup-duration TIME", "load.warmup_duration", "Unmeasured load before the first stage."),
+    ),
+    "Results": (
+        Flag("--check CHECK", "checks", "A limit for every stage: 'ttft.p99 < 500ms'. Repeatable.", _listed),
+        Flag("--max-failures N|N%", "max_failures", "Failed requests to allow. Default: 0."),
+        Flag("--out DIR", "out", "The run's folder. Default: a new one."),
+    ),
+    "Requests": (
+        Flag("--stream/--no-stream", "target.stream", "Default: stream. Without it only e2e is measured."),
+        Flag("--header 'NAME: VALUE'", "target.headers", "An extra header. Repeatable.", _headers),
+        Flag("--body KEY=JSON", "target.body", "An extra body field, or a JSON object. Repeatable.", _fields),
+        Flag("--ignore-eos/--no-ignore-eos", "target.ignore_eos", "Force full-length replies. Default: if accepted."),
+        Flag("--include-usage/--no-include-usage", "target.include_usage", "Ask for counts. Default: if accepted."),
+        Flag("--max-tokens-field NAME", "target.max_tokens_field", "max_tokens, max_completion_tokens or none."),
+        Flag("--context-length N", "target.context_length", "The model's limit. Default: what the server says."),
+        Flag("--timeout TIME", "target.timeout", "Fail a request that takes this long. Default: none."),
+        Flag("--stall-timeout TIME", "target.stall_timeout", "Fail one with no output for this long. Default: 30m."),
+    ),
+    "Connections": (
+        Flag("--keep-alive/--no-keep-alive", "target.keep_alive", "Reuse connections. Default: reuse."),
+        Flag("--proxy URL|env", "target.proxy", "An HTTP proxy, or the environment's. Default: none."),
+        Flag("--ca-file FILE", "target.tls.ca_file", "Certificates to trust."),
+        Flag("--cert-file FILE", "target.tls.cert_file", "A client certificate."),
+        Flag("--key-file FILE", "target.tls.key_file", "Its private key."),
+        Flag("--insecure", "target.tls.insecure", "Do not check the server's certificate."),
+    ),
+    "Client": (
+        Flag("--workers N", "load.workers", "Processes that send. Default: from the load and the CPUs."),
+        Flag("--stamps auto|user", "load.stamps", "Default: auto, the kernel's times where it gives them."),
+    ),
+}
+
+
+class PlanCommand(click.Command):
+    """A command that takes [PLAN] and the flags of some groups. Its callback gets the result as `plan`."""
+
+    def __init__(self, *args: Any, groups: Collection[str] = tuple(FLAGS), **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.flags = [flag for group in groups for flag in FLAGS[group]]
+        self.groups = {group: [flag.option() for flag in FLAGS[group]] for group in groups}
+        self.params += [option for options in self.groups.values() for option in options]
+        # Any number is taken, because click would print the extra ones, and they may be a key that lost its quotes.
+        self.params.append(click.Argument(["plan"], nargs=-1, metavar="[PLAN]"))
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        grouped = [option for options in self.groups.values() for option in options]
+        others = [p for p in self.get_params(ctx) if isinstance(p, click.Option) and p not in grouped]
+        for title, options in [*self.groups.items(), ("Other", others)]:
+            with formatter.section(title):
+                rows = filter(None, (option.get_help_record(ctx) for option in options))
+                formatter.write_dl([(f"{usage:28}", text) for usage, text in rows], col_max=28)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        given = {flag: ctx.params.pop(flag.parameter) for flag in self.flags}
+        ctx.params["plan"] = _plan(ctx.params["plan"], {f: v for f, v in given.items() if v not in (None, ())})
+        return super().invoke(ctx)
+
+
+def _plan(files: tuple[str, ...], given: dict[Flag, Any]) -> "Plan":
+    from tokenrig.plan.read import read_plan
+
+    overrides = {}
+    for flag, value in given.items():
+        if flag.gather:
+            value = flag.gather(flag.name, value)
+        elif isinstance(value, tuple):
+            value = value[-1]
+        overrides[flag.key] = "sim" if flag.name == "--sim" else value
+    if len(files) > 1:
+        raise TokenrigError(
+            f"expected one plan file, but {len(files)} arguments have no flag; "
+            "quote values that hold spaces, and write lists as 1,8,64"
+        )
+    if "deployment.options" in overrides and "deployment.engine" not in overrides and not files:
+        raise TokenrigError("--sim-option sets up the simulator; add --sim")
+    return read_plan(files[0] if files else None, overrides, {flag.key: flag.name for flag in given})

@@ -1,0 +1,93 @@
+"""The `tokenrig` command: finds the subcommand, and turns every ending into a message and an exit code."""
+
+import io
+import os
+import sys
+from difflib import get_close_matches
+from importlib import import_module
+from typing import NoReturn
+
+import click
+
+from tokenrig.cli.output import show_error
+from tokenrig.errors import TokenrigError
+from tokenrig.version import __version__
+
+# Each is the module of that name in this package, imported only when it is used.
+COMMANDS = {
+    "run": "Load a server and measure it.",
+    "report": "Redo the summary of saved runs, partial ones too.",
+    "sim": "Serve the simulated engine.",
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            if ctx.resilient_parsing:
+                return None
+            near = get_close_matches(cmd_name, COMMANDS, n=1)
+            advice = f"did you mean {near[0]}?" if near else f"use one of {', '.join(COMMANDS)}"
+            raise TokenrigError(f"unknown command '{cmd_name}'; {advice}")
+        command: click.Command = import_module(f"tokenrig.cli.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, message="tokenrig %(version)s")
+def _tokenrig() -> None:
+    """A test rig for LLM inference servers.
+
+    \b
+    tokenrig run --sim
+    tokenrig run --url http://127.0.0.1:8000 --concurrency 1,8,64
+    """
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    code = _exit_code(sys.argv[1:])
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            # Python flushes again at exit, and would then complain and change the exit code.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    sys.exit(code)
+
+
+def _exit_code(arguments: list[str]) -> int:
+    try:
+        with _tokenrig.make_context("tokenrig", arguments or ["--help"]) as context:
+            _tokenrig.invoke(context)
+    except click.exceptions.Exit as stop:
+        return stop.exit_code
+    except click.ClickException as error:
+        where = getattr(error, "ctx", None)
+        show_error(error.format_message() + (f" See '{where.command_path} --help'." if where else ""))
+        return 2
+    except TokenrigError as error:
+        show_error(str(error))
+        return 2
+    except (KeyboardInterrupt, click.Abort):
+        return 130
+    except BrokenPipeError:
+        return 141
+    except Exception as error:
+        if os.environ.get("TOKENRIG_DEBUG") == "1":
+            sys.excepthook(type(error), error, error.__traceback__)
+        else:
+            # Only the system's own words are shown: any other message may quote a key.
+            cause = f": {error.strerror}" if isinstance(error, OSError) and error.strerror else ""
+            show_error(f"tokenrig broke ({type(error).__name__}{cause}); set TOKENRIG_DEBUG=1 to see where")
+        return 3
+    return 0

@@ -1,0 +1,59 @@
+"""Writing figures in few columns. What was not measured is "-"."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tokenrig.report.text import clean
+
+
+def figure(value: float | None) -> str:
+    """At most five characters, for any value from zero up."""
+    if value is None:
+        return "-"
+    if 0 < value < 0.005:
+        return "<0.01"
+    for limit, decimals in ((9.995, 2), (99.95, 1), (99_999.5, 0)):
+        if value < limit:
+            return f"{value:.{decimals}f}"
+    for suffix in "kMGT":
+        value /= 1000
+        if value < 999.5:
+            return f"{value:.1f}{suffix}" if value < 99.95 else f"{value:.0f}{suffix}"
+    return ">999T"
+
+
+def count(value: int | None) -> str:
+    """At most six characters."""
+    return str(value) if value is not None and value < 1_000_000 else figure(value)
+
+
+def milliseconds(value: float | None) -> str:
+    """At most five characters, for a column in ms; longer times carry their own unit."""
+    if value is None or value < 99_999.5:
+        return figure(value)
+    if value < 9_999_500:
+        return f"{value / 1000:.0f}s"
+    hours = value / 3_600_000
+    return f"{hours:.1f}h" if hours < 99.95 else f"{hours:.0f}h" if hours < 999.5 else ">999h"
+
+
+def latency(value_ms: float | None) -> str:
+    if value_ms is None:
+        return "-"
+    return f"{figure(value_ms)} ms" if value_ms < 999.5 else f"{figure(value_ms / 1000)} s"
+
+
+def clock(seconds: float) -> str:
+    minutes, whole = divmod(int(max(seconds, 0)), 60)
+    return f"{minutes}:{whole:02}" if minutes < 60 else f"{minutes // 60}:{minutes % 60:02}:{whole:02}"
+
+
+def load_label(load: Mapping[str, Any]) -> str:
+    rate, concurrency = load.get("rate"), load.get("concurrency")
+    if not rate:
+        return f"concurrency {concurrency}"
+    return f"rate {rate:g}/s" + (f", cap {concurrency}" if concurrency else "")
+
+
+def failure_counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{n} {clean(kind, 40)}" for kind, n in sorted(counts.items(), key=lambda item: -item[1]))

@@ -1,0 +1,170 @@
+"""Showing a run on stderr while it goes. It shares a core with the measurement, so it draws seldom."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from tokenrig.record.model import WARMUP, Finding
+from tokenrig.record.progress import Progress, View
+from tokenrig.report.figures import clock, failure_counts, figure, latency, load_label
+from tokenrig.report.text import clean, styled
+
+PLAIN_EVERY_S = 5.0
+REDRAW_EVERY_S = 0.5
+_BAR_WIDTH = 24
+
+
+@contextmanager
+def live_view() -> Iterator[View]:
+    if not (sys.stderr and sys.stderr.isatty()) or os.environ.get("TERM") in ("dumb", "unknown"):
+        yield PlainView()
+        return
+    view = TerminalView()
+    try:
+        yield view
+    finally:
+        view.close()
+
+
+class PlainView:
+    """Whole lines, for logs. Here and below, a closed pipe or terminal must not end the run."""
+
+    def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
+        self._now = now
+        self._shown_at = 0.0
+        self._stage: int | None = None
+
+    def note(self, text: str) -> None:
+        self._line(clean(text))
+
+    def finding(self, finding: Finding) -> None:
+        self._line(clean(f"warning: {finding.seen} {finding.advice}"), "warn")
+
+    def progress(self, progress: Progress) -> None:
+        if progress.stage != self._stage:
+            self._stage, self._shown_at = progress.stage, self._now()
+            self._line(_title(progress))
+        elif self._due(PLAIN_EVERY_S):
+            parts = [_counts(progress), _rates(progress), *_latencies(progress), _waiting(progress)]
+            self._line(f"  {clock(progress.elapsed_s)}  " + "; ".join(filter(None, parts)))
+
+    def stage_done(self, summary: dict[str, Any]) -> None:
+        requests = summary["requests"]
+        title = f"stage {summary['index'] + 1}" if "index" in summary else "stage"
+        parts = [f"{requests['succeeded']} ok"]
+        parts += [f"{requests[status]} {status}" for status in ("failed", "cancelled", "unsent") if requests[status]]
+        if summary.get("output_tokens_per_s") is not None:
+            parts.append(f"{figure(summary['output_tokens_per_s'])} tok/s")
+        for name, key in (("TTFT", "ttft_ms"), ("e2e", "e2e_ms")):
+            if (median := (summary.get(key) or {}).get("p50")) is not None:
+                parts.append(f"{name} p50 {latency(median)}")
+        if not summary["valid"]:
+            parts.append("INVALID")
+        trouble = requests["failed"] or not summary["valid"]
+        self._line(f"{title} done ({load_label(summary['load'])}): {', '.join(parts)}", "bad" if trouble else None)
+        self._stage = None
+
+    def _due(self, interval: float) -> bool:
+        if self._now() - self._shown_at < interval:
+            return False
+        self._shown_at = self._now()
+        return True
+
+    def _line(self, text: str, style: str | None = None) -> None:
+        if sys.stderr:
+            with suppress(OSError):
+                print(text, file=sys.stderr, flush=True)
+
+
+class TerminalView(PlainView):
+    """A few lines that are redrawn in place, under the notes and the finished stages."""
+
+    def __init__(self) -> None:
+        from rich.console import Console
+        from rich.live import Live
+        from rich.text import Text
+
+        class CursorKeepingConsole(Console):
+            def show_cursor(self, show: bool = True) -> bool:
+                return False  # a hidden cursor would outlast kill -9
+
+        super().__init__()
+        self._text = Text.from_ansi
+        self._live = Live(
+            console=CursorKeepingConsole(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False
+        )
+
+    def progress(self, progress: Progress) -> None:
+        if not self._due(REDRAW_EVERY_S):
+            return
+        with suppress(OSError):
+            self._live.update(self._text("\n".join(_panel(progress)), no_wrap=True, overflow="ellipsis"))
+            self._live.start()
+            self._live.refresh()
+
+    def stage_done(self, summary: dict[str, Any]) -> None:
+        self._live.update("")
+        super().stage_done(summary)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._live.stop()
+
+    def _line(self, text: str, style: str | None = None) -> None:
+        with suppress(OSError):
+            self._live.console.print(self._text(styled(text, style)))
+
+
+def _panel(progress: Progress) -> list[str]:
+    lines = [
+        f"{styled(_title(progress), 'bold')}  {_bar(progress)}",
+        "  " + "; ".join(filter(None, (_counts(progress, kinds=False), _waiting(progress)))),
+        f"  {styled('last 10 s:', 'dim')} {_rates(progress)}",
+    ]
+    if latencies := _latencies(progress):
+        lines.append(f"  {styled('p50/p99:', 'dim')}   {'   '.join(latencies)}")
+    if progress.failures:
+        lines.append(styled(f"  failed:    {failure_counts(progress.failures)}", "bad"))
+    return lines
+
+
+def _title(progress: Progress) -> str:
+    stage = f"stage {progress.stage + 1}" + (f"/{progress.stages}" if progress.stages else "")
+    return f"{'warm-up' if progress.stage == WARMUP else stage}: {load_label(progress.load)}"
+
+
+def _bar(progress: Progress) -> str:
+    duration = progress.load.get("duration")
+    ended = progress.succeeded + sum(progress.failures.values())
+    share = max(progress.elapsed_s / duration if duration else 0, ended / progress.planned if progress.planned else 0)
+    filled = int(min(share, 1) * _BAR_WIDTH)
+    full, empty = "━─" if "utf" in (sys.stderr.encoding or "").lower() else "#-"
+    bar = styled(full * filled, "good") + styled(empty * (_BAR_WIDTH - filled), "dim")
+    state = "draining" if share >= 1 and progress.in_flight else f"{int(min(share, 1) * 100)}%"
+    return f"{bar} {state}  {clock(progress.elapsed_s)}"
+
+
+def _counts(progress: Progress, kinds: bool = True) -> str:
+    text = f"{progress.succeeded} ok" + (f" of {progress.planned}" if progress.planned else "")
+    if progress.failures:
+        text += f", {sum(progress.failures.values())} failed"
+        text += f" ({failure_counts(progress.failures)})" if kinds else ""
+    return f"{text}, {progress.in_flight} in flight"
+
+
+def _rates(progress: Progress) -> str:
+    return f"{figure(progress.requests_per_s)} req/s, {figure(progress.output_tokens_per_s)} tok/s"
+
+
+def _latencies(progress: Progress) -> list[str]:
+    pairs = {"TTFT": progress.ttft_ms, "TPOT": progress.tpot_ms, "e2e": progress.e2e_ms}
+    return [f"{name} {figure(pair[0])}/{figure(pair[1])} ms" for name, pair in pairs.items() if pair]
+
+
+def _waiting(progress: Progress) -> str:
+    if progress.oldest_wait_s is None:
+        return ""
+    return f"longest wait for output {latency(progress.oldest_wait_s * 1000)}"
