@@ -1,0 +1,7 @@
+"""The checks before a run, in the order that a user would debug: URL, key, model, tokenizer, context, body fields."""
+
+from tokenrig.load.preflight.connection import http_client, is_alive
+from tokenrig.load.preflight.endpoint import root_url
+from tokenrig.load.preflight.inspection import Inspection, inspect_server
+
+__all__ = ["Inspection", "http_client", "inspect_server", "is_alive", "root_url"]

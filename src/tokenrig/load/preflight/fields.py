@@ -1,0 +1,132 @@
+"""Finding the body fields that a strict server rejects, and doing without those that the user did not ask for."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from tokenrig.errors import TokenrigError
+from tokenrig.load.preflight.probe import Answer, Refusal
+from tokenrig.load.preflight.refusals import describe
+from tokenrig.plan.target import Target
+from tokenrig.record.model import Finding
+from tokenrig.wire.request import BodyOptions
+
+Send = Callable[[BodyOptions], Answer | Refusal]
+_CAPS = ("max_tokens", "max_completion_tokens")
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    field: str
+    without: Callable[[BodyOptions], BodyOptions]
+    fix: str | None  # None unless the user asked for the field
+    effect: str = ""
+    is_cap: bool = False
+
+
+def first_options(target: Target) -> BodyOptions:
+    return BodyOptions(
+        stream=target.stream,
+        include_usage=target.include_usage is not False,
+        ignore_eos=target.ignore_eos is not False,
+        max_tokens_field=None if target.max_tokens_field == "none" else target.max_tokens_field or "max_tokens",
+        extra=dict(target.body),
+    )
+
+
+def negotiate(target: Target, url: str, send: Send) -> tuple[BodyOptions, Answer | Refusal, list[Finding]]:
+    """The options that the server takes, and its answer; or a refusal that no field explains."""
+    options = first_options(target)
+    outcome = send(options)
+    if not (isinstance(outcome, Refusal) and _is_rejection(outcome)):
+        return options, outcome, []
+    culprits, outcome = _find_culprits(_suspects(target, options), options, outcome, send)
+    for suspect, refusal in culprits:
+        if suspect.fix:
+            raise TokenrigError(f"{url} rejects the field '{suspect.field}' ({describe(refusal)}); {suspect.fix}")
+    findings = [
+        Finding("field_rejected", f"The server rejects '{suspect.field}' ({describe(refusal)}).", suspect.effect)
+        for suspect, refusal in culprits
+    ]
+    return _without(options, [suspect for suspect, _ in culprits]), outcome, findings
+
+
+def _is_rejection(outcome: Answer | Refusal) -> bool:
+    return isinstance(outcome, Refusal) and outcome.status in (400, 422)
+
+
+def _without(options: BodyOptions, suspects: list[_Suspect]) -> BodyOptions:
+    for suspect in suspects:
+        options = suspect.without(options)
+    return options
+
+
+def _find_culprits(
+    suspects: list[_Suspect], options: BodyOptions, refusal: Refusal, send: Send
+) -> tuple[list[tuple[_Suspect, Refusal]], Answer | Refusal]:
+    """A message is only a hint: a field is blamed when the request passes without it and fails with it."""
+    named = [suspect for suspect in suspects if re.search(rf"\b{re.escape(suspect.field)}\b", refusal.message)]
+    if len(named) == 1 and isinstance(outcome := send(_without(options, named)), Answer):
+        return [(named[0], refusal)], outcome
+
+    # Several may be at fault, so find a bare request that passes, and then put them back one by one.
+    left_out = [suspect for suspect in suspects if not suspect.is_cap]
+    outcome = send(_without(options, left_out)) if left_out else refusal
+    if _is_rejection(outcome) and left_out != suspects:
+        respelled = send(_without(options, suspects))
+        if isinstance(respelled, Answer):
+            left_out, outcome = suspects, respelled
+    if isinstance(outcome, Refusal):
+        return [], outcome
+    culprits = []
+    for suspect in left_out.copy():
+        others = [other for other in left_out if other is not suspect]
+        trial = send(_without(options, others))
+        if isinstance(trial, Answer):
+            left_out, outcome = others, trial
+        elif _is_rejection(trial):
+            culprits.append((suspect, trial))
+        else:
+            return [], trial
+    return culprits, outcome
+
+
+def _suspects(target: Target, options: BodyOptions) -> list[_Suspect]:
+    suspects = [_user_field(name) for name, value in options.extra.items() if value is not None]
+    if options.ignore_eos:
+        suspects.append(
+            _Suspect(
+                "ignore_eos",
+                lambda options: replace(options, ignore_eos=False),
+                "set target.ignore_eos to false, or leave it out" if target.ignore_eos else None,
+                "It is left out, so replies may end before --output-tokens; compare the output lengths across runs.",
+            )
+        )
+    if options.stream and options.include_usage:
+        suspects.append(
+            _Suspect(
+                "stream_options",
+                lambda options: replace(options, include_usage=False),
+                "set target.include_usage to false, or leave it out" if target.include_usage else None,
+                "It is left out, so the server may report no token counts; give --tokenizer to have them counted.",
+            )
+        )
+    if options.max_tokens_field:
+        other = next(name for name in _CAPS if name != options.max_tokens_field)
+        suspects.append(
+            _Suspect(
+                options.max_tokens_field,
+                lambda options: replace(options, max_tokens_field=other),
+                f"set target.max_tokens_field to {other}, or leave it out" if target.max_tokens_field else None,
+                f"'{other}' is sent instead; that cap includes any reasoning tokens.",
+                is_cap=True,
+            )
+        )
+    return suspects
+
+
+def _user_field(name: str) -> _Suspect:
+    def without(options: BodyOptions) -> BodyOptions:
+        return replace(options, extra={key: value for key, value in options.extra.items() if key != name})
+
+    return _Suspect(name, without, "correct it in target.body, or remove it")
