@@ -105,7 +105,7 @@ def _warm_cache(manifest: Manifest, samples: Samples) -> Iterator[Finding]:
     if np.maximum(cached - expected, 0).sum() > _CACHED_SHARE * prompts:
         yield Finding(
             "warm_cache",
-            f"The server's cache served {cached.sum() / prompts:.0%} of the prompt tokens of a workload meant to be cold.",
+            f"The prefix cache served {cached.sum() / prompts:.0%} of prompt tokens, in a workload meant to be cold.",
             "TTFT and throughput look better than they are. Leave out --salt, or clear the server's prefix cache.",
         )
 

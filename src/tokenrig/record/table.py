@@ -14,8 +14,13 @@ from tokenrig.record.model import RequestRecord
 # A batch is also a row group, so these bound the memory of sealing and of summarising.
 _BATCH_ROWS = 8192
 _BATCH_EVENTS = 100_000
-_SCALARS = {types.IntType: pa.int64(), types.FloatType: pa.float64(), types.BoolType: pa.bool_()}
-_SCALARS |= {types.StrType: pa.string(), types.LiteralType: pa.string()}
+_SCALARS: dict[type, pa.DataType] = {
+    types.IntType: pa.int64(),
+    types.FloatType: pa.float64(),
+    types.BoolType: pa.bool_(),
+    types.StrType: pa.string(),
+    types.LiteralType: pa.string(),
+}
 # Arrow's default allocator keeps tens of megabytes that it no longer needs.
 _POOL = pa.system_memory_pool()
 
