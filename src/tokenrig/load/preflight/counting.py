@@ -56,7 +56,8 @@ def settle_counting(
         findings.append(Finding("no_tokenizer", seen, f"For exact prompt lengths, give {suggestion}."))
     elif abs(line.slope - 1) > _SLOPE_TOLERANCE:
         seen = f"The server counts {line.slope:.2f} tokens for each one of tokenizer '{tokenizer.name}'."
-        advice = f"Prompts will not have the length asked for; give {suggestion}."
+        fix = "check that the server uses this tokenizer" if root == tokenizer.name else f"give {suggestion}"
+        advice = f"The server will not count the prompt lengths asked for; {fix}."
         findings.append(Finding("wrong_tokenizer", seen, advice))
     else:
         overhead = line.overhead

@@ -98,7 +98,7 @@ def _suspects(target: Target, options: BodyOptions) -> list[_Suspect]:
             _Suspect(
                 "ignore_eos",
                 lambda options: replace(options, ignore_eos=False),
-                "set target.ignore_eos to false, or leave it out" if target.ignore_eos else None,
+                "use --no-ignore-eos" if target.ignore_eos else None,
                 "It is left out, so replies may end before --output-tokens; compare the output lengths across runs.",
             )
         )
@@ -107,7 +107,7 @@ def _suspects(target: Target, options: BodyOptions) -> list[_Suspect]:
             _Suspect(
                 "stream_options",
                 lambda options: replace(options, include_usage=False),
-                "set target.include_usage to false, or leave it out" if target.include_usage else None,
+                "use --no-include-usage" if target.include_usage else None,
                 "It is left out, so the server may report no token counts; give --tokenizer to have them counted.",
             )
         )
@@ -117,7 +117,7 @@ def _suspects(target: Target, options: BodyOptions) -> list[_Suspect]:
             _Suspect(
                 options.max_tokens_field,
                 lambda options: replace(options, max_tokens_field=other),
-                f"set target.max_tokens_field to {other}, or leave it out" if target.max_tokens_field else None,
+                f"use --max-tokens-field {other}" if target.max_tokens_field else None,
                 f"'{other}' is sent instead; that cap includes any reasoning tokens.",
                 is_cap=True,
             )
@@ -129,4 +129,4 @@ def _user_field(name: str) -> _Suspect:
     def without(options: BodyOptions) -> BodyOptions:
         return replace(options, extra={key: value for key, value in options.extra.items() if key != name})
 
-    return _Suspect(name, without, "correct it in target.body, or remove it")
+    return _Suspect(name, without, "correct it in --body (target.body), or remove it")

@@ -171,7 +171,7 @@ def _check_context(route: Route, limit: int | None, longest_request: int | None,
         raise TokenrigError(
             f"the longest request needs {longest_request + template} tokens ({parts}), but the context length at "
             f"{public_url(route.url)} is {limit}; lower --input-tokens or --output-tokens, "
-            "or set target.context_length if that limit is wrong"
+            "or give --context-length if that limit is wrong"
         )
 
 

@@ -130,5 +130,5 @@ def judge_model(asked: str | None, sent: str, answered: str | None, listing: Mod
 
 def same_model(one: str, other: str) -> bool:
     """Whether two names differ only by a path or a version suffix."""
-    short, long = sorted((name.lower().rstrip("/").rpartition("/")[2].removesuffix(".gguf") for name in (one, other)))
+    short, long = sorted(name.lower().rstrip("/").rpartition("/")[2].removesuffix(".gguf") for name in (one, other))
     return short == long or (long.startswith(short) and _VERSION_SUFFIX.fullmatch(long, len(short)) is not None)

@@ -76,7 +76,7 @@ def _request_fix(refusal: Refusal, route: Route, listing: ModelList) -> str:
     if refusal.status in (404, 405, 501):
         return f"check the path in --url, or try --api {'completions' if route.api == 'chat' else 'chat'}"
     if re.search(r"max_(completion_)?tokens", said):
-        return "to send no cap on the output, set target.max_tokens_field to none"
+        return "to send no cap on the output, use --max-tokens-field none"
     if not listing.models and route.model == PLACEHOLDER:
         return "the server lists no models: name one with --model, and see the server's log"
     return "see the server's log"
