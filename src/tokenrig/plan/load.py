@@ -4,7 +4,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tokenrig.plan.values import MAX_REQUESTS, MAX_STAGES, Concurrency, Count, Pause, Rate, Seconds, Section, comma_list
+from tokenrig.plan.values import (
+    MAX_REQUESTS,
+    MAX_STAGES,
+    Concurrency,
+    Count,
+    Pause,
+    Rate,
+    Seconds,
+    Section,
+    Whole,
+    comma_list,
+)
 
 DEFAULT_CONCURRENCY = (1, 8)
 DEFAULT_DURATION = 15.0
@@ -39,9 +50,9 @@ class Load(_Shape):
     concurrency: Annotated[list[Concurrency], Field(min_length=1, max_length=MAX_STAGES), _Listed] | None = None
     rate: Annotated[list[Rate], Field(min_length=1, max_length=MAX_STAGES), _Listed] | None = None
     stages: list[Stage] | None = Field(None, min_length=1, max_length=MAX_STAGES)
-    warmup_requests: int = Field(0, ge=0, le=MAX_REQUESTS)
+    warmup_requests: Whole = Field(0, ge=0, le=MAX_REQUESTS)
     warmup_duration: Pause = 0.0
-    workers: int | None = Field(None, ge=1, le=256)
+    workers: Whole | None = Field(None, ge=1, le=256)
     stamps: Literal["auto", "user"] = "auto"
 
     @model_validator(mode="after")

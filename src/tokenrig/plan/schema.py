@@ -8,7 +8,7 @@ from tokenrig.plan.checks import parse_check, parse_share
 from tokenrig.plan.deployment import Deployment
 from tokenrig.plan.load import Load
 from tokenrig.plan.target import Target
-from tokenrig.plan.values import Section, one_or_many
+from tokenrig.plan.values import Section, Whole, one_or_many
 from tokenrig.plan.workload import Workload
 
 
@@ -32,7 +32,7 @@ class Plan(Section):
     load: Load = Load()
     checks: Annotated[list[CheckText], Field(max_length=100), BeforeValidator(one_or_many)] = []
     max_failures: Annotated[int | str, PlainValidator(_count_or_percent, json_schema_input_type=int | str)] = 0
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: Whole = Field(0, ge=0, lt=2**63)
     salt: str | None = Field(None, min_length=1, max_length=200)
     out: str | None = Field(None, min_length=1)
 

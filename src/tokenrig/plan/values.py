@@ -54,6 +54,7 @@ _Number = BeforeValidator(not_a_switch)
 
 Seconds = Annotated[float, Field(gt=0, le=MAX_SECONDS), _Time]
 Pause = Annotated[float, Field(ge=0, le=MAX_SECONDS), _Time]
+Whole = Annotated[int, _Number]
 Tokens = Annotated[int, Field(ge=1, le=MAX_TOKENS), _Number]
 Count = Annotated[int, Field(ge=1, le=MAX_REQUESTS), _Number]
 Concurrency = Annotated[int, Field(ge=1, le=MAX_CONCURRENCY), _Number]

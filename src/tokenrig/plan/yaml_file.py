@@ -23,6 +23,7 @@ MAX_CHARACTERS = 4 * MAX_BYTES
 
 Location = tuple[str | int, ...]
 
+_TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels; flatten it"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,30})")
@@ -108,6 +109,8 @@ def _json_as_yaml(text: str) -> str:
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, name: str) -> TokenrigError:
     line = error.problem_mark.line if error.problem_mark else 0
     start = error.context_mark.line if error.context_mark else line
+    if "nesting depth" in str(error.problem):  # newer libyaml looks ahead, and may notice before we do
+        return TokenrigError(f"{name}:{line + 1}: {_TOO_DEEP}")
     advice = "check the indentation, brackets and quotes" + (f" from line {start + 1}" if start != line else "")
     if any(re.match(r" *\t", row) for row in text.split("\n")[line : line + 1]):
         advice = "indent with spaces, not tabs"
@@ -146,7 +149,7 @@ class _Composer:
         line = event.start_mark.line + 1
         self.count += 1
         if depth > MAX_DEPTH:
-            raise self.error(line, f"nested deeper than the limit of {MAX_DEPTH} levels; flatten it")
+            raise self.error(line, _TOO_DEEP)
         if self.count > MAX_VALUES:
             raise self.error(line, f"more than the limit of {MAX_VALUES:,} values; is it the right file?")
         if isinstance(event, yaml.AliasEvent):

@@ -36,6 +36,7 @@ class PlainView:
         self._now = now
         self._shown_at = 0.0
         self._stage: int | None = None
+        self._finished = 0
 
     def note(self, text: str) -> None:
         self._line(clean(text))
@@ -53,7 +54,7 @@ class PlainView:
 
     def stage_done(self, summary: dict[str, Any]) -> None:
         requests = summary["requests"]
-        title = f"stage {summary['index'] + 1}" if "index" in summary else "stage"
+        self._finished += 1
         parts = [f"{requests['succeeded']} ok"]
         parts += [f"{requests[status]} {status}" for status in ("failed", "cancelled", "unsent") if requests[status]]
         if summary.get("output_tokens_per_s") is not None:
@@ -63,9 +64,11 @@ class PlainView:
                 parts.append(f"{name} p50 {latency(median)}")
         if not summary["valid"]:
             parts.append("INVALID")
+        title = (
+            f"stage {self._finished} {'done' if summary['complete'] else 'cut short'} ({load_label(summary['load'])})"
+        )
         trouble = requests["failed"] or not summary["valid"]
-        self._line(f"{title} done ({load_label(summary['load'])}): {', '.join(parts)}", "bad" if trouble else None)
-        self._stage = None
+        self._line(f"{title}: {', '.join(parts)}", "bad" if trouble else None)
 
     def _due(self, interval: float) -> bool:
         if self._now() - self._shown_at < interval:

@@ -1,0 +1,72 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tokenrig.version import __version__
+
+
+def python(*arguments, **options):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+    return subprocess.run([sys.executable, *arguments], check=False, **options)
+
+
+def tokenrig(*arguments, **options):
+    return python("-m", "tokenrig", *arguments, **options)
+
+
+def test_version():
+    assert tokenrig("--version").stdout == f"tokenrig {__version__}\n"
+
+
+@pytest.mark.parametrize("command", [[], ["run"], ["report"]])
+def test_help_loads_nothing_heavy(command):
+    result = python("-X", "importtime", "-m", "tokenrig", *command, "--help")
+    loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert (result.returncode, result.stdout[:6]) == (0, "Usage:")
+    assert "click" in loaded
+    assert not loaded & {"pydantic", "rich", "numpy", "yaml", "pyarrow", "httpx"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["rnu"], "run"),
+        (["run", "--concurency", "2"], "--concurrency"),
+        (["run", "--api", "chatt"], "did you mean chat?"),
+        (["run", "a\x1b]0;b\x07"], "cannot read it"),
+        (["report"], "RUN"),
+    ],
+)
+def test_bad_input_is_one_line_and_exit_2(arguments, expected):
+    result = tokenrig(*arguments)
+    (line,) = result.stderr.splitlines()
+    assert (result.returncode, result.stdout) == (2, "")
+    assert line.startswith("error: ")
+    assert line.isprintable()
+    assert expected in line
+
+
+def test_a_closed_pipe_gives_no_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = tokenrig("run", "--help", stdout=writer)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (141, "")
+
+
+@pytest.mark.parametrize(
+    ("exception", "debug", "code", "traceback"),
+    [("KeyboardInterrupt", "", 130, False), ("KeyError('s3cret')", "", 3, False), ("KeyError('s3cret')", "1", 3, True)],
+)
+def test_other_endings(exception, debug, code, traceback):
+    script = f"""
+from tokenrig.cli import main, report
+def callback(runs): raise {exception}
+report.command.callback = callback
+main.main()
+"""
+    result = python("-c", script, "report", "x", env=os.environ | {"TOKENRIG_DEBUG": debug})
+    assert result.returncode == code
+    assert ("Traceback" in result.stderr) == ("s3cret" in result.stderr) == traceback
