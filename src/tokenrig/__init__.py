@@ -1,0 +1,36 @@
+"""A test rig for LLM inference servers. The names in `__all__` are the Python API; everything else is internal."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from tokenrig.errors import TokenrigError
+from tokenrig.runner.result import Run
+from tokenrig.version import __version__
+
+__all__ = ["Run", "TokenrigError", "__version__", "open_run", "run"]
+
+
+def run(plan: str | os.PathLike[str] | Mapping[str, Any]) -> Run:
+    """Run a plan, given as a file or as a mapping of the same keys, and print nothing.
+
+    Raises TokenrigError when nothing could be measured. Failed requests and checks are results: see `Run.exit_code`.
+    Ctrl-C or SIGTERM saves what was measured, and then reaches the calling program as it usually would.
+    """
+    import signal
+
+    from tokenrig.plan.read import read_plan
+    from tokenrig.record.progress import SilentView
+    from tokenrig.runner.run import run_plan
+
+    result = run_plan(read_plan(plan), SilentView())
+    if result.exit_code > 128:
+        signal.raise_signal(result.exit_code - 128)
+    return result
+
+
+def open_run(path: str | os.PathLike[str]) -> Run:
+    """Open a run directory, a partial one too. Nothing in it is changed."""
+    from tokenrig.runner.finish import read_run
+
+    return read_run(path)

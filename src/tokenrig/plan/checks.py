@@ -35,7 +35,7 @@ class Check:
 
 
 def parse_check(text: str) -> Check:
-    match = _CHECK.fullmatch(text.strip()) if len(text) <= _MAX_LENGTH else None
+    match = _CHECK.fullmatch(" ".join(text.split())) if len(text) <= _MAX_LENGTH else None
     if not match:
         raise ValueError("expected METRIC, one of < <= > >=, and a limit, in quotes: 'ttft.p99 < 500ms'")
     figure, comparison, limit = match.groups()
@@ -55,7 +55,9 @@ def parse_check(text: str) -> Check:
         return Check(match[0], (metric,), comparison, parse_share(limit) if metric in SHARES else parse_number(limit))
     known = LATENCIES + RATES + SHARES
     near = get_close_matches(metric.lower(), known, n=1)
-    raise ValueError(f"unknown metric '{metric}'; " + (f"did you mean {near[0]}?" if near else f"use {', '.join(known)}"))
+    raise ValueError(
+        f"unknown metric '{metric}'; " + (f"did you mean {near[0]}?" if near else f"use {', '.join(known)}")
+    )
 
 
 def parse_number(text: str) -> float:

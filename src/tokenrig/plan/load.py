@@ -70,7 +70,8 @@ class Load(_Shape):
         if self.stages:
             return [self.stage(**stage.model_dump(exclude_unset=True)) for stage in self.stages]
         if self.rate:
-            return [self.stage(rate=rate, concurrency=cap) for rate in self.rate for cap in self.concurrency or [None]]
+            caps = self.concurrency or (None,)
+            return [self.stage(rate=rate, concurrency=cap) for rate in self.rate for cap in caps]
         return [self.stage(concurrency=level) for level in self.concurrency or DEFAULT_CONCURRENCY]
 
     def stage(self, **own: Any) -> Stage:

@@ -1,0 +1,273 @@
+"""One non-blocking connection: connecting, sending, and reading with stamps and their error bounds."""
+
+import errno
+import os
+import socket
+import ssl
+import struct
+from typing import TYPE_CHECKING
+
+from httptools import HttpParserError, HttpParserUpgrade
+
+from tokenrig.load.clock import STAMP_SPACE, Clock
+from tokenrig.load.dialer import Dialer
+from tokenrig.load.framing import MAX_HEAD_BYTES, Framing
+from tokenrig.load.poller import READABLE, WRITABLE, Poller
+from tokenrig.load.tls import TlsLayer
+
+if TYPE_CHECKING:
+    from tokenrig.load.exchange import Exchange
+
+READ_SIZE = 1 << 16
+_DATA_SEGMENTS_IN = struct.Struct("152xI")  # tcpi_data_segs_in of struct tcp_info
+_OUR_LIMITS = {errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM}
+
+
+class Broken(Exception):
+    """The connection is of no more use."""
+
+    def __init__(self, kind: str, message: str) -> None:
+        self.kind = kind
+        self.message = message
+
+
+def connect_failure(error: OSError) -> Broken:
+    if error.errno in _OUR_LIMITS:
+        return Broken("client_resources", f"tokenrig could not open a connection: {error.strerror}")
+    return Broken("connect", f"could not connect: {error.strerror or error}")
+
+
+class Connection:
+    __slots__ = (
+        "_bare_bytes",
+        "_clock",
+        "_connected",
+        "_dialer",
+        "_extra_segments",
+        "_poller",
+        "_reads",
+        "_tls",
+        "_tunnel_reply",
+        "_unread_since",
+        "_unsent",
+        "answered",
+        "ended_ns",
+        "exchange",
+        "fd",
+        "framing",
+        "idle_since_ns",
+        "ready",
+        "recvmsg",
+        "sock",
+    )
+
+    def __init__(self, dialer: Dialer, poller: Poller, clock: Clock) -> None:
+        self.sock = dialer.dial()
+        self.fd = self.sock.fileno()
+        self.recvmsg = self.sock.recvmsg
+        self.framing = Framing()
+        self.exchange: Exchange | None = None
+        self.ready = False  # connected, through the tunnel and the handshake
+        self.answered = False  # any byte of the present response has come
+        self.ended_ns = self.idle_since_ns = 0
+        self._dialer, self._poller, self._clock = dialer, poller, clock
+        self._connected = False
+        self._tunnel_reply: bytes | None = b"" if dialer.tunnel else None
+        self._tls: TlsLayer | None = None
+        self._unsent: memoryview | None = None
+        self._bare_bytes = 0
+        self._reads = 0  # not counting those whose stamps the framing still holds
+        self._extra_segments = 0
+        self._unread_since: int | None = None
+        poller.add(self.fd, writing=True)
+
+    @property
+    def reusable(self) -> bool:
+        return self.framing.reusable and self._unsent is None and not (self._tls and self._tls.ended)
+
+    @property
+    def sending(self) -> bool:
+        return not self.ready or self._unsent is not None
+
+    def send(self, request: bytes) -> int:
+        """Start to send a request, and return the time at which its first byte left."""
+        self.framing.expect_response()
+        self.answered = False
+        self._bare_bytes = 0
+        if self._tls:
+            request = self._tls.encrypt(request)
+        started = self._clock.now()
+        self._write(request)
+        return started
+
+    def on_ready(self, state: int, seen_empty_ns: int) -> None:
+        """Do what the socket's state allows. Raises Broken."""
+        if not self._connected:
+            self._finish_connecting()
+            return
+        if state & WRITABLE and self._unsent is not None:
+            unsent, self._unsent = self._unsent, None
+            self._write(unsent)
+            if self._unsent is None:
+                self._poller.rearm(self.fd, writing=False)
+        if state == WRITABLE:
+            return
+        try:
+            data, ancillary, _, _ = self.recvmsg(READ_SIZE, STAMP_SPACE)
+        except BlockingIOError:
+            return
+        except OSError as error:
+            raise self.lost(error) from None
+        self.received(data, ancillary[0][2] if ancillary else None, seen_empty_ns)
+        if state & ~(READABLE | WRITABLE) and not self.framing.complete:
+            self._poller.rearm(self.fd, writing=self._unsent is not None)
+        elif state & ~(READABLE | WRITABLE):
+            self.framing.reusable = False
+
+    def received(self, data: bytes, stamp: bytes | None, seen_empty_ns: int) -> None:
+        framing = self.framing
+        by_kernel = stamp is not None
+        stamp = stamp or self._clock.stamp_now()
+        size = len(data)
+        if not data:
+            self._closed_by_peer(stamp)
+            return
+        try:
+            if not self.ready:
+                self._reads += 1
+                self._negotiate(data)
+                return
+            if self._tls:
+                data = self._tls.decrypt(data)
+        except ssl.SSLError as error:
+            raise Broken("tls", f"TLS failed: {error.reason or error}") from None
+        if data:
+            if self.exchange is None:
+                raise Broken("protocol", "the server spoke on an idle connection")
+            self.answered = True
+            self.parse(data)
+        framing.stamps.append(stamp)
+        self.settle(size, seen_empty_ns, by_kernel)
+        if self._tls and self._tls.ended and not framing.complete:
+            self._closed_by_peer(stamp)
+
+    def parse(self, data: bytes) -> None:
+        try:
+            self.framing.feed(data)
+        except (HttpParserError, HttpParserUpgrade) as error:
+            self.refuse(error)
+
+    def refuse(self, error: Exception) -> None:
+        """Bytes that are not HTTP fail the request, unless its response had already ended."""
+        self.framing.reusable = False
+        if not self.framing.complete:
+            del self.framing.pieces[len(self.framing.stamps) :]
+            raise Broken("protocol", f"the response is not valid HTTP/1.1: {error}") from None
+
+    def settle(self, size: int, seen_empty_ns: int, by_kernel: bool = True) -> None:
+        """After a read and its stamp: leave one piece for that stamp, and bound the stamp's error."""
+        framing = self.framing
+        pieces, stamps = framing.pieces, framing.stamps
+        last = len(stamps) - 1
+        found = len(pieces) - last
+        stamp = stamps[last]
+        if self._unread_since is not None:
+            seen_empty_ns = self._unread_since
+        full = size == READ_SIZE
+        # One HTTP chunk is one write of the server's, whatever it holds.
+        one_write = found == 1 and framing.chunked and not (framing.complete or full or self._unread_since)
+        self._unread_since = seen_empty_ns if full else None
+        if full:
+            self._poller.rearm(self.fd, writing=self._unsent is not None)
+        if found:
+            self._bare_bytes = 0
+            if found > 1:
+                pieces[last:] = [b"".join(pieces[last:])]
+            if not (by_kernel and (one_write or self._was_one_segment())):
+                framing.errors[last] = max(0, self._clock.read(stamp) - seen_empty_ns)
+        else:
+            stamps.pop()
+            self._reads += 1
+            self._bare_bytes += size
+            if self._bare_bytes > MAX_HEAD_BYTES:
+                raise Broken("too_large", f"the response has over {MAX_HEAD_BYTES // 1024} KiB of headers or framing")
+        if framing.complete:
+            self.ended_ns = self._clock.read(stamp)
+        framing.flowing = by_kernel and framing.chunked and not (framing.complete or full or self._tls)
+
+    def take_reads(self) -> tuple[list[bytes], list[bytes], dict[int, int]]:
+        framing = self.framing
+        reads = framing.pieces.copy(), framing.stamps, framing.errors
+        self._reads += len(framing.stamps)
+        framing.pieces.clear()
+        framing.stamps, framing.errors = [], {}
+        return reads
+
+    def lost(self, error: OSError) -> Broken:
+        reason = "connection reset" if isinstance(error, ConnectionError) else f"connection lost ({error.strerror})"
+        return Broken("closed", reason) if self.ready else Broken("connect", f"{reason} while setting it up")
+
+    def close(self) -> None:
+        if self._tls and self.answered:
+            self._dialer.session = self._tls.session
+        self._poller.remove(self.fd)
+        self.sock.close()
+        self.framing.close()
+
+    def _was_one_segment(self) -> bool:
+        """Whether as many segments as reads have come since the last look, in which case none were merged."""
+        info = self.sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _DATA_SEGMENTS_IN.size)
+        if len(info) < _DATA_SEGMENTS_IN.size:
+            return False
+        before = self._extra_segments
+        self._extra_segments = _DATA_SEGMENTS_IN.unpack(info)[0] - self._reads - len(self.framing.stamps)
+        return bool(self._extra_segments == before)
+
+    def _closed_by_peer(self, stamp: bytes) -> None:
+        if not self.ready:
+            raise Broken("connect", "connection closed while setting it up")
+        if self.exchange is None or not self.framing.ends_at_close:
+            raise Broken("closed", "connection closed")
+        self.framing.complete = True
+        self.ended_ns = self._clock.read(stamp)
+
+    def _write(self, data: bytes | memoryview) -> None:
+        if self._unsent is not None:
+            self._unsent = memoryview(bytes(self._unsent) + data)
+            return
+        try:
+            sent = self.sock.send(data)
+        except BlockingIOError:
+            sent = 0
+        except OSError:
+            # The server may have refused the request early, and said why. Reading finds that out.
+            self._poller.rearm(self.fd, writing=False)
+            return
+        if sent < len(data):
+            self._unsent = memoryview(data)[sent:]
+            self._poller.rearm(self.fd, writing=True)
+
+    def _finish_connecting(self) -> None:
+        if code := self.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            raise connect_failure(OSError(code, os.strerror(code)))
+        self._connected = True
+        self._poller.rearm(self.fd, writing=False)
+        if self._tunnel_reply is None:
+            self._negotiate(b"")
+        else:
+            self._write(self._dialer.tunnel)
+
+    def _negotiate(self, data: bytes) -> None:
+        if self._tunnel_reply is not None:
+            self._tunnel_reply += data
+            head, ended, data = self._tunnel_reply.partition(b"\r\n\r\n")
+            if not ended and len(head) < MAX_HEAD_BYTES:
+                return
+            status_line = head[:200].partition(b"\r\n")[0].decode("latin-1")
+            if not ended or not status_line.partition(" ")[2].startswith("2"):
+                raise Broken("proxy", f"the proxy refused a tunnel: {status_line}")
+            self._tunnel_reply = None
+        self._tls = self._tls or self._dialer.secure()
+        if self._tls and (answer := self._tls.shake_hands(data)):
+            self._write(answer)
+        self.ready = self._tls is None or self._tls.established

@@ -1,0 +1,134 @@
+"""Running one stage on all workers, and storing what they report."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tokenrig.load.clock import Clock
+from tokenrig.load.crew import Crew, Worker, WorkerDied, listen
+from tokenrig.load.messages import Go, Prepare, Report, Stop
+from tokenrig.load.tally import Tally
+from tokenrig.load.vigil import Vigil
+from tokenrig.plan.secrets import scrub
+from tokenrig.record.model import RunEnd, StageRecord, WorkerHealth
+from tokenrig.record.progress import View
+from tokenrig.record.writer import RunWriter
+from tokenrig.workload.schedule import Schedule
+from tokenrig.workload.tokenizer import Tokenizer
+
+_HEAD_START_NS = 20_000_000
+_TICK_S = 0.25
+_STORE_NS = 1_000_000_000
+_STOP_PATIENCE_NS = 5_000_000_000
+
+
+@dataclass
+class Coordinator:
+    crew: Crew
+    clock: Clock
+    writer: RunWriter
+    view: View
+    vigil: Vigil
+    tokenizer: Tokenizer | None
+    secrets: tuple[str, ...]
+    outside_reason: Callable[[], RunEnd | None]  # a signal, or a deployment that crashed
+    end: RunEnd | None = None  # set once the run cannot go on
+
+    def await_ready(self) -> None:
+        waiting = list(self.crew.workers)
+        while waiting and not self.should_end():
+            for worker, message in listen(waiting, _TICK_S):
+                if isinstance(message, WorkerDied):
+                    self._end_with(RunEnd("worker_died", str(message)))
+                elif worker in waiting:
+                    waiting.remove(worker)
+
+    def should_end(self) -> bool:
+        self._end_with(self.outside_reason())
+        return self.end is not None
+
+    def run_stage(self, schedule: Schedule, load: dict[str, Any], stages: int | None) -> bool:
+        """Returns whether the stage began."""
+        self.crew.clear_ledger()
+        self.crew.tell(Prepare(schedule))
+        self.await_ready()
+        stage = StageRecord(schedule.stage, load, self.clock.now() + _HEAD_START_NS, schedule.planned)
+        stage.workers = [WorkerHealth(worker.number) for worker in self.crew.workers]
+        if not self.end:
+            self._store(self.writer.write_stage, stage)
+        if self.end:
+            return False
+        self.crew.tell(Go(stage.start_ns))
+        self._follow(stage, Tally(stage.index, stages, load, stage.planned, stage.start_ns))
+        stage.end_ns = self.clock.now()
+        stage.stopped = self.end.reason if self.end else None
+        self._store(self.writer.write_stage, stage)
+        if not self.end and (cause := self.vigil.cause_after_stage()):
+            self._end_with(RunEnd("server_died", cause))
+        return True
+
+    def _follow(self, stage: StageRecord, tally: Tally) -> None:
+        active = list(self.crew.workers)
+        started = [0] * len(active)
+        store_at = show_at = stage.start_ns
+        give_up_at = None
+        while active:
+            for worker, message in listen(active, _TICK_S):
+                if isinstance(message, Report):
+                    self._keep(worker, message, tally)
+                    started[worker.number], stage.workers[worker.number] = message.started, message.health
+                    stage.started = sum(started)
+                elif isinstance(message, WorkerDied) and worker in active:
+                    self._bury(message, stage)
+                if worker in active and (not isinstance(message, Report) or message.done):
+                    active.remove(worker)
+            now = self.clock.now()
+            if active and not self.should_end() and (cause := self.vigil.cause_of_death(now)):
+                self._end_with(RunEnd("server_died", cause))
+            if self.end and give_up_at is None:
+                give_up_at = now + _STOP_PATIENCE_NS
+                for worker in active:
+                    worker.channel.send(Stop("interrupted" if self.end.reason.startswith("SIG") else self.end.reason))
+            if give_up_at is not None and now > give_up_at:
+                while active:
+                    self._bury(active.pop().death(), stage)
+            if now >= store_at:
+                store_at = now + _STORE_NS
+                self._store(self.writer.write_stage, stage)
+            if now >= show_at:
+                show_at = now + round(_TICK_S * 1e9)
+                self.view.progress(tally.progress(now))
+
+    def _keep(self, worker: Worker, report: Report, tally: Tally) -> None:
+        if self.tokenizer and report.uncounted:
+            counts = self.tokenizer.count_all(list(report.uncounted.values()))
+            for position, tokens in zip(report.uncounted, counts, strict=True):
+                report.records[position].output_tokens = tokens
+                report.records[position].output_source = "tokenizer"
+        for record in report.records:
+            if record.message:
+                record.message = scrub(record.message, self.secrets)
+        now = self.clock.now()
+        tally.add(worker.number, report, now)
+        self.vigil.observe(report, now)
+        if report.records:
+            self._store(self.writer.append, report.records)
+
+    def _bury(self, death: WorkerDied, stage: StageRecord) -> None:
+        stage.workers[death.worker].died = scrub(str(death), self.secrets)
+        self._end_with(RunEnd("worker_died", str(death)))
+
+    def _store(self, write: Callable[[Any], None], value: object) -> None:
+        try:
+            write(value)
+        except OSError as error:
+            self._end_with(RunEnd("write_failed", f"could not write to {self.writer.path}: {error.strerror}"))
+            if isinstance(value, StageRecord):
+                with contextlib.suppress(OSError):
+                    self.writer.release_reserve()
+                    write(value)
+
+    def _end_with(self, end: RunEnd | None) -> None:
+        if end and not self.end:
+            self.end = RunEnd(end.reason, end.message and scrub(end.message, self.secrets))

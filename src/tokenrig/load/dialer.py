@@ -1,0 +1,69 @@
+"""What every connection to the server has in common: its address, TLS settings, proxy tunnel and request head."""
+
+import socket
+import ssl
+from urllib.parse import quote, urlsplit
+
+from tokenrig.load.clock import SO_TIMESTAMPNS
+from tokenrig.load.route import Route, tls_context
+from tokenrig.load.tls import TlsLayer
+from tokenrig.plan.secrets import basic_credentials
+from tokenrig.version import __version__
+from tokenrig.wire.http import request_head, tunnel_request
+
+
+class Dialer:
+    def __init__(self, route: Route, kernel_stamps: bool) -> None:
+        self.route = route
+        self.kernel_stamps = kernel_stamps
+        self.session: ssl.SSLSession | None = None
+        url = urlsplit(route.url)
+        self._host = (url.hostname or "").encode("idna").decode()
+        self._context = tls_context(route.tls) if url.scheme == "https" else None
+
+        name = f"[{self._host}]" if ":" in self._host else self._host
+        authority = f"{name}:{url.port}" if url.port else name
+        target = quote(url.path + (f"?{url.query}" if url.query else ""), safe="%/?:@!$&'()*+,;=")
+        credentials = basic_credentials(route.proxy) if route.proxy else None
+        for_proxy = {"Proxy-Authorization": f"Basic {credentials}"} if credentials else {}
+        headers = {
+            "Host": authority,
+            "User-Agent": f"tokenrig/{__version__}",
+            "Accept": "*/*",
+            "Accept-Encoding": "identity",
+            "Content-Type": "application/json",
+        }
+        if not route.keep_alive:
+            headers["Connection"] = "close"
+        self.tunnel = b""
+        if route.proxy and self._context:
+            self.tunnel = tunnel_request(f"{name}:{url.port or 443}", for_proxy)
+        elif route.proxy:
+            target = f"http://{authority}{target}"
+            headers |= for_proxy
+        replaced = {name.lower() for name in route.headers}
+        ours = {name: value for name, value in headers.items() if name.lower() not in replaced}
+        self.head = request_head(target, ours | route.headers)
+
+    def dial(self) -> socket.socket:
+        """A socket that has begun to connect."""
+        sock = socket.socket(self.route.family)
+        try:
+            sock.setblocking(False)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            # Keeps NAT and firewalls from dropping a request that waits minutes for its first token.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            if hasattr(socket, "TCP_KEEPIDLE"):
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+            if self.kernel_stamps:
+                sock.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
+            sock.connect(self.route.address)
+        except BlockingIOError:
+            pass
+        except OSError:
+            sock.close()
+            raise
+        return sock
+
+    def secure(self) -> TlsLayer | None:
+        return TlsLayer(self._context, self._host, self.session) if self._context else None

@@ -1,0 +1,60 @@
+"""What the coordinator and its workers tell each other."""
+
+from dataclasses import dataclass
+
+from tokenrig.load.route import Route
+from tokenrig.record.model import RequestRecord, WorkerHealth
+from tokenrig.workload.conversation import Source
+from tokenrig.workload.schedule import Schedule
+from tokenrig.workload.text import Writer
+
+
+@dataclass(frozen=True)
+class Job:
+    """Sent once. The worker answers with Ready."""
+
+    worker: int
+    workers: int
+    route: Route
+    source: Source
+    writer: Writer
+    epoch_ns: int
+    kernel_stamps: bool
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Open connections and build the first requests. The worker answers with Ready."""
+
+    schedule: Schedule
+
+
+@dataclass(frozen=True)
+class Go:
+    start_ns: int
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Cancel what is in flight, with this as the kind."""
+
+    kind: str
+
+
+@dataclass(frozen=True)
+class Ready:
+    pass
+
+
+@dataclass(frozen=True)
+class Report:
+    """Sent several times a second during a stage, which also shows that the worker is alive."""
+
+    records: list[RequestRecord]
+    uncounted: dict[int, str]  # by position in records: the output of requests that came without usage
+    started: int
+    in_flight: int
+    waiting_since_ns: int | None  # of the request that has gone longest without output
+    last_output_ns: int
+    health: WorkerHealth
+    done: bool

@@ -1,0 +1,134 @@
+"""When a worker may begin its next conversation. Times are passed in, in nanoseconds from the stage's start."""
+
+import heapq
+import math
+from itertools import islice
+from typing import NamedTuple, Protocol
+
+from tokenrig.load.ledger import FREED_AT, IN_FLIGHT, NEXT, Ledger
+from tokenrig.workload.schedule import Schedule
+
+NEVER = 2**62
+# Another worker's freed slot is that worker's to refill, so looking again is only for balance and for the end.
+_LOOK_AGAIN_NS = 5_000_000
+# A request that was due before the deadline may be this late after it; any later, and it stays unsent.
+_DEADLINE_GRACE_NS = 1_000_000_000
+
+
+class Ticket(NamedTuple):
+    conversation: int
+    due_ns: int
+    free_ns: int  # when it could first go; later than due_ns if a cap held it back
+
+
+class Pacer(Protocol):
+    wake_ns: int  # when `take` may next give a ticket
+    exhausted: bool
+    foreseen: range  # the conversations that this worker will take, if that is known
+    slots: int  # connections to keep open in all
+    spares: int  # and idle ones to keep ready
+
+    def take(self, now: int) -> Ticket | None: ...
+
+    def release(self, at: int) -> None: ...
+
+
+def make_pacer(schedule: Schedule, worker: int, workers: int, ledger: Ledger) -> Pacer:
+    if schedule.rate is None:
+        return ClosedLoop(schedule, worker, workers, ledger)
+    return CappedLoop(schedule, workers, ledger) if schedule.concurrency else OpenLoop(schedule, worker, workers)
+
+
+def _spares(schedule: Schedule, workers: int) -> int:
+    return min(512, 4 + math.ceil((schedule.rate or 0) / workers / 10))
+
+
+class ClosedLoop:
+    """Each worker has a share of the slots, and fills a free one with the next conversation of all."""
+
+    def __init__(self, schedule: Schedule, worker: int, workers: int, ledger: Ledger) -> None:
+        total = schedule.concurrency or 1
+        mine = range(worker, min(total, schedule.conversations), workers)
+        self._free = [schedule.ramp_ns * slot // total for slot in mine]
+        self._ledger, self._count, self._deadline = ledger, schedule.conversations, schedule.duration_ns or NEVER
+        self.slots, self.spares = len(mine), 0
+        self.foreseen = range(self._count if workers == 1 else 0)
+        self.exhausted = not mine
+        self.wake_ns = self._free[0] if mine else NEVER
+
+    def take(self, now: int) -> Ticket | None:
+        if now < self._deadline:
+            with self._ledger as ledger:
+                index = ledger.cells[NEXT]
+                ledger.cells[NEXT] = index + 1
+            if index < self._count:
+                due = heapq.heappop(self._free)
+                self.wake_ns = self._free[0] if self._free else NEVER
+                return Ticket(index, due, due)
+        self.exhausted, self.wake_ns = True, NEVER
+        return None
+
+    def release(self, at: int) -> None:
+        if not self.exhausted:
+            heapq.heappush(self._free, at)
+            self.wake_ns = self._free[0]
+
+
+class OpenLoop:
+    """Nothing that the server does changes these times, so they are divided among the workers in advance."""
+
+    def __init__(self, schedule: Schedule, worker: int, workers: int) -> None:
+        self.foreseen = range(worker, schedule.conversations, workers)
+        self._times = islice(schedule.due_times(), worker, None, workers)
+        self._index, self._step = worker, workers
+        self._too_late = (schedule.duration_ns or NEVER) + _DEADLINE_GRACE_NS
+        self.slots, self.spares = 0, _spares(schedule, workers)
+        self.wake_ns = next(self._times, NEVER)
+        self.exhausted = self.wake_ns == NEVER
+
+    def take(self, now: int) -> Ticket | None:
+        ticket = Ticket(self._index, self.wake_ns, self.wake_ns) if now < self._too_late else None
+        self._index += self._step
+        self.wake_ns = next(self._times, NEVER) if ticket else NEVER
+        self.exhausted = self.wake_ns == NEVER
+        return ticket
+
+    def release(self, at: int) -> None:
+        pass
+
+
+class CappedLoop:
+    """One queue for all workers: its head goes to whichever finds it due while the count in flight is under the cap."""
+
+    def __init__(self, schedule: Schedule, workers: int, ledger: Ledger) -> None:
+        self._times = schedule.due_times()
+        self._index, self._due = 0, next(self._times)
+        self._ledger, self._cap, self._deadline = ledger, schedule.concurrency or 1, schedule.duration_ns or NEVER
+        self.slots, self.spares = 0, min(_spares(schedule, workers), self._cap)
+        self.foreseen = range(schedule.conversations if workers == 1 else 0)
+        self.exhausted, self.wake_ns = False, self._due
+
+    def take(self, now: int) -> Ticket | None:
+        with self._ledger as ledger:
+            cells = ledger.cells
+            while self._index < cells[NEXT]:
+                self._index, self._due = self._index + 1, next(self._times, NEVER)
+            full = cells[IN_FLIGHT] >= self._cap
+            free = max(self._due, cells[FREED_AT])
+            if max(now if full else free, now - _DEADLINE_GRACE_NS) >= self._deadline:
+                self.exhausted, self.wake_ns = True, NEVER
+            elif free > now or full:
+                self.wake_ns = free if free > now else now + _LOOK_AGAIN_NS
+            else:
+                cells[NEXT] += 1
+                cells[IN_FLIGHT] += 1
+                return Ticket(self._index, self._due, free)
+        return None
+
+    def release(self, at: int) -> None:
+        with self._ledger as ledger:
+            if ledger.cells[IN_FLIGHT] == self._cap:
+                ledger.cells[FREED_AT] = at
+            ledger.cells[IN_FLIGHT] -= 1
+        if not self.exhausted:
+            self.wake_ns = min(self.wake_ns, at)

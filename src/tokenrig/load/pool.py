@@ -1,0 +1,101 @@
+"""A worker's open connections, and the idle ones among them."""
+
+import re
+
+from tokenrig.load.clock import Clock
+from tokenrig.load.connection import Connection, connect_failure
+from tokenrig.load.dialer import Dialer
+from tokenrig.load.poller import Poller
+
+# uvicorn and llama-server close an idle connection after 5 s. Dropping ours first avoids racing them.
+_IDLE_LIMIT_NS = 4_000_000_000
+_STATED_TIMEOUT = re.compile(r"timeout=(\d{1,6})")
+_RETRY_NS = 250_000_000
+
+
+class Pool:
+    def __init__(self, dialer: Dialer, poller: Poller, clock: Clock) -> None:
+        self.by_fd: dict[int, Connection] = {}
+        self._idle: dict[int, Connection] = {}  # oldest first
+        self._opening: set[int] = set()  # spares that are not ready yet
+        self._dialer, self._poller, self._clock = dialer, poller, clock
+        self._idle_limit_ns = _IDLE_LIMIT_NS
+        self._limit_stated = False
+        self._no_spares_until_ns = 0
+
+    @property
+    def opening(self) -> int:
+        return len(self._opening)
+
+    @property
+    def spares(self) -> int:
+        return len(self._idle) + len(self._opening)
+
+    def take(self, now: int) -> Connection:
+        """An idle connection, or else one that is still connecting. Raises Broken."""
+        while self._idle:
+            connection = self._idle.popitem()[1]
+            if now - connection.idle_since_ns < self._idle_limit_ns:
+                return connection
+            self.drop(connection)
+        return self.by_fd[self._opening.pop()] if self._opening else self._open()
+
+    def add_spare(self, now: int) -> bool:
+        if now < self._no_spares_until_ns or not self._dialer.route.keep_alive:
+            return False
+        try:
+            self._opening.add(self._add(Connection(self._dialer, self._poller, self._clock)).fd)
+        except OSError:
+            self._no_spares_until_ns = now + _RETRY_NS
+            return False
+        return True
+
+    def spare_is_ready(self, connection: Connection, now: int) -> None:
+        self._opening.discard(connection.fd)
+        self._rest(connection, now)
+
+    def give_back(self, connection: Connection, now: int) -> None:
+        if not (connection.reusable and self._dialer.route.keep_alive):
+            self.drop(connection)
+            return
+        if not self._limit_stated:
+            self._limit_stated = True
+            if stated := _STATED_TIMEOUT.search(connection.framing.header(b"keep-alive")):
+                self._idle_limit_ns = max(int(stated[1]), 1) * 800_000_000
+        self._rest(connection, now)
+
+    def spare_was_lost(self, connection: Connection, now: int) -> None:
+        if not connection.answered:
+            self._no_spares_until_ns = now + _RETRY_NS
+        self.drop(connection)
+
+    def drop_oldest_if_stale(self, now: int) -> bool:
+        oldest = next(iter(self._idle.values()), None)
+        if oldest is None or now - oldest.idle_since_ns < self._idle_limit_ns:
+            return False
+        self.drop(oldest)
+        return True
+
+    def drop(self, connection: Connection) -> None:
+        del self.by_fd[connection.fd]
+        self._idle.pop(connection.fd, None)
+        self._opening.discard(connection.fd)
+        connection.close()
+
+    def close(self) -> None:
+        for connection in list(self.by_fd.values()):
+            self.drop(connection)
+
+    def _rest(self, connection: Connection, now: int) -> None:
+        connection.idle_since_ns = now
+        self._idle[connection.fd] = connection
+
+    def _open(self) -> Connection:
+        try:
+            return self._add(Connection(self._dialer, self._poller, self._clock))
+        except OSError as error:
+            raise connect_failure(error) from None
+
+    def _add(self, connection: Connection) -> Connection:
+        self.by_fd[connection.fd] = connection
+        return connection

@@ -1,0 +1,33 @@
+"""How many workers a load gets, and whether they may open enough connections for it."""
+
+import math
+from collections.abc import Sequence
+
+from tokenrig.errors import TokenrigError
+from tokenrig.load.machine import file_limit
+from tokenrig.plan.load import Stage
+
+# Small enough that a worker is lightly loaded even when each stream is very fast.
+_STREAMS_PER_WORKER = 64
+_RATE_PER_WORKER = 10
+_MOST_BY_DEFAULT = 16
+_OWN_FILES = 32
+
+
+def default_workers(stages: Sequence[Stage], cpus: int) -> int:
+    """As many as the load can use, with one CPU left for the coordinator."""
+    wanted = max(
+        stage.concurrency / _STREAMS_PER_WORKER if stage.concurrency else (stage.rate or 1) / _RATE_PER_WORKER
+        for stage in stages
+    )
+    return max(1, min(math.ceil(wanted), cpus - 1, _MOST_BY_DEFAULT))
+
+
+def check_file_limit(stages: Sequence[Stage], workers: int) -> None:
+    streams = max(min(stage.concurrency or 1, stage.requests or math.inf) for stage in stages)
+    needed = math.ceil(streams / workers) + _OWN_FILES
+    if needed > file_limit():
+        raise TokenrigError(
+            f"a concurrency of {streams:,} needs {needed:,} open files in each worker, but the hard limit is "
+            f"{file_limit():,}; raise it (ulimit -Hn), add --workers, or lower --concurrency"
+        )

@@ -1,0 +1,46 @@
+"""TLS through memory buffers, so that the socket is still read with its stamps."""
+
+import ssl
+
+_RECORD_SIZE = 1 << 15
+
+
+class TlsLayer:
+    __slots__ = ("_incoming", "_outgoing", "_tls", "ended", "established")
+
+    def __init__(self, context: ssl.SSLContext, host: str, session: ssl.SSLSession | None) -> None:
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=host, session=session)
+        self.established = False
+        self.ended = False
+
+    @property
+    def session(self) -> ssl.SSLSession | None:
+        return self._tls.session
+
+    def shake_hands(self, received: bytes) -> bytes:
+        """Take the next step, and return what to send."""
+        self._incoming.write(received)
+        try:
+            self._tls.do_handshake()
+            self.established = True
+        except ssl.SSLWantReadError:
+            pass
+        return self._outgoing.read()
+
+    def encrypt(self, plain: bytes) -> bytes:
+        self._tls.write(plain)
+        return self._outgoing.read()
+
+    def decrypt(self, received: bytes) -> bytes:
+        incoming = self._incoming
+        incoming.write(received)
+        plain = b""
+        try:
+            while incoming.pending and not self.ended:
+                record = self._tls.read(_RECORD_SIZE)
+                self.ended = not record
+                plain += record
+        except ssl.SSLWantReadError:
+            pass
+        return plain

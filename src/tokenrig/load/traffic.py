@@ -1,0 +1,236 @@
+"""A worker's calls in one stage: starting them, watching them, and turning them into records."""
+
+import heapq
+from collections import deque
+from itertools import count
+
+from tokenrig.load.chain import Chain, Supply
+from tokenrig.load.clock import Clock
+from tokenrig.load.connection import Broken, Connection
+from tokenrig.load.exchange import Cancelled, Exchange, output_text
+from tokenrig.load.messages import Job
+from tokenrig.load.pacing import NEVER, Pacer
+from tokenrig.load.pool import Pool
+from tokenrig.record.model import RequestRecord
+from tokenrig.wire.reply import Reply
+from tokenrig.workload.schedule import Schedule
+
+_VISIT_NS = 500_000_000
+# Decoding costs least in batches, so a slow stream waits for this many reads, or this long.
+_BATCH_READS = 32
+_BATCH_WAIT_NS = 4_000_000_000
+# Keeps a closed loop from spending all its requests on a dead port in an instant.
+_AFTER_REFUSAL_NS = 100_000_000
+
+
+class Traffic:
+    def __init__(self, job: Job, schedule: Schedule, clock: Clock, pool: Pool, pacer: Pacer, supply: Supply) -> None:
+        self._job, self._schedule, self._clock = job, schedule, clock
+        self._pool, self._pacer, self._supply = pool, pacer, supply
+        self._route = job.route
+        self._timeout_ns = round(job.route.timeout * 1e9) if job.route.timeout else NEVER
+        self._stall_ns = round(job.route.stall_timeout * 1e9)
+        self._start_ns = 0
+        self._order = count()
+        self._paused: list[tuple[int, int, Chain, int]] = []  # calls that wait only for their time
+        self._visits: list[tuple[int, int, Exchange]] = []
+        self._stopped: str | None = None
+        self.deadline_ns = NEVER
+        self.in_flight: set[Exchange] = set()
+        self.ended: deque[Exchange] = deque()  # not decoded yet
+        self.records: list[RequestRecord] = []
+        self.uncounted: dict[int, str] = {}
+        self.started = 0
+        self.last_output_ns = 0
+
+    @property
+    def finished(self) -> bool:
+        return (self._pacer.exhausted or bool(self._stopped)) and not (self.in_flight or self.ended or self._paused)
+
+    @property
+    def next_send_ns(self) -> int:
+        if self._stopped:
+            return NEVER
+        wake = self._start_ns + self._pacer.wake_ns
+        return min(wake, self._paused[0][0]) if self._paused else wake
+
+    @property
+    def next_visit_ns(self) -> int:
+        return self._visits[0][0] if self._visits else NEVER
+
+    def begin(self, start_ns: int) -> None:
+        self._start_ns = start_ns
+        if self._schedule.duration_ns:
+            self.deadline_ns = start_ns + self._schedule.duration_ns
+
+    def send_next(self, now: int) -> None:
+        """Start the call that is due. Call it only when `next_send_ns` has come."""
+        start_ns = self._start_ns
+        if self._paused and self._paused[0][0] <= now:
+            due, _, chain, number = heapq.heappop(self._paused)
+            self._start(chain, number, due, due)
+        elif ticket := self._pacer.take(now - start_ns):
+            chain = self._supply.take(ticket.conversation)
+            for number, call in enumerate(chain.calls):
+                if call.pause_s and not call.after:
+                    self._pause(chain, number, start_ns + ticket.free_ns)
+                elif not call.after:
+                    self._start(chain, number, start_ns + ticket.due_ns, start_ns + ticket.free_ns)
+
+    def connected(self, connection: Connection, exchange: Exchange) -> None:
+        request, exchange.request = exchange.request, None
+        connection.send(request or b"")
+
+    def end(self, exchange: Exchange, broken: Broken | None) -> None:
+        """Free the connection and the slot at once; the record is made later."""
+        connection, now = exchange.connection, self._clock.now()
+        end_ns = connection.ended_ns if connection and not broken else now
+        if connection:
+            exchange.collect(self._route)
+            exchange.connection = connection.exchange = None
+            if broken:
+                self._pool.drop(connection)
+            else:
+                self._pool.give_back(connection, now)
+        exchange.record.end_ns, exchange.broken = end_ns, broken
+        self.in_flight.discard(exchange)
+        self.ended.append(exchange)
+        refused = broken is not None and broken.kind in ("connect", "client_resources")
+        self._close_calls(exchange.chain, 1, end_ns + _AFTER_REFUSAL_NS * refused)
+
+    def conclude_next(self) -> None:
+        exchange = self.ended.popleft()
+        reply = exchange.conclude(self._clock, self._route.options.stream)
+        record = exchange.record
+        if record.input_tokens is None and record.requested_input_tokens:
+            record.input_tokens = record.requested_input_tokens
+            record.input_source = "estimate" if self._job.writer.method == "estimated" else "tokenizer"
+        if reply and record.output_tokens is None and record.status != "failed":
+            self.uncounted[len(self.records)] = output_text(reply)
+        self.records.append(record)
+        self.last_output_ns = max(self.last_output_ns, record.last_ns or 0)
+        if exchange.chain.waiting:
+            self._continue(exchange.chain, record, reply)
+
+    def visit_next(self, now: int) -> None:
+        """Decode what a call has received so far, and hold it to its time limits."""
+        exchange = heapq.heappop(self._visits)[2]
+        connection = exchange.connection
+        if connection is None:
+            return
+        reads = len(connection.framing.stamps)
+        unseen_ns = now - exchange.decoded_ns
+        is_first = exchange.output_ns == exchange.record.start_ns
+        overdue = now - exchange.output_ns >= self._stall_ns
+        if reads >= _BATCH_READS or (reads and (is_first or overdue or unseen_ns > _BATCH_WAIT_NS)):
+            self.decode(exchange, now)
+        if exchange.connection is None:
+            return
+        if now - (exchange.record.start_ns or 0) >= self._timeout_ns:
+            self.end(exchange, Broken("timeout", f"not finished after {self._route.timeout:g} s (--timeout)"))
+        elif now - exchange.output_ns >= self._stall_ns:
+            self.end(exchange, Broken("stall", f"no output for {self._route.stall_timeout:g} s (--stall-timeout)"))
+        else:
+            self._plan_visit(exchange, now)
+
+    def decode(self, exchange: Exchange, now: int) -> None:
+        exchange.collect(self._route)
+        exchange.decode(self._clock)
+        exchange.decoded_ns = now
+        if exchange.output_ns != exchange.record.start_ns:
+            self.last_output_ns = max(self.last_output_ns, exchange.output_ns)
+        if exchange.has_failed:
+            self.end(exchange, Broken("closed", "connection closed"))
+
+    def waiting_since_ns(self) -> int | None:
+        """Since when the longest wait for output has lasted. A read that is not decoded yet passes for output."""
+        waits = [
+            exchange.output_ns
+            for exchange in self.in_flight
+            if exchange.connection
+            and (not exchange.connection.framing.stamps or exchange.output_ns < exchange.decoded_ns - _BATCH_WAIT_NS)
+        ]
+        return min(waits, default=None)
+
+    def pass_deadline(self) -> None:
+        if self._schedule.cancel_at_deadline:
+            self.stop("deadline")
+        else:
+            self._drop_paused("deadline")
+
+    def stop(self, kind: str) -> None:
+        self._stopped = self._stopped or kind
+        self._drop_paused(kind)
+        for exchange in list(self.in_flight):
+            self.end(exchange, Cancelled(kind, "cancelled by tokenrig"))
+
+    def _start(self, chain: Chain, number: int, due_ns: int, free_ns: int) -> None:
+        request = self._supply.request(chain, number)
+        exchange = Exchange(chain, self._record(chain, number))
+        exchange.record.due_ns = due_ns
+        self.started += 1
+        now = self._clock.now()
+        try:
+            connection = self._pool.take(now)
+        except Broken as broken:
+            exchange.started(now, free_ns)
+            self.end(exchange, broken.with_traceback(None))
+            return
+        exchange.connection, connection.exchange = connection, exchange
+        if connection.ready:
+            now = connection.send(request)
+        else:
+            exchange.request, exchange.record.new_connection = request, True
+        exchange.started(now, free_ns)
+        self.in_flight.add(exchange)
+        self._plan_visit(exchange, now)
+
+    def _plan_visit(self, exchange: Exchange, now: int) -> None:
+        limits = (exchange.record.start_ns or 0) + self._timeout_ns, exchange.output_ns + self._stall_ns
+        heapq.heappush(self._visits, (min(now + _VISIT_NS, *limits), next(self._order), exchange))
+
+    def _continue(self, chain: Chain, record: RequestRecord, reply: Reply | None) -> None:
+        if reply and record.status == "succeeded":
+            for number in chain.succeeded(record.call, reply):
+                self._pause(chain, number, record.end_ns or 0)
+        else:
+            kind = record.kind if record.status == "cancelled" else None
+            self._leave_unsent(chain, chain.failed(record.call), kind or "dependency", record.end_ns or 0)
+
+    def _pause(self, chain: Chain, number: int, from_ns: int) -> None:
+        due = from_ns + round(chain.calls[number].pause_s * 1e9)
+        if self._stopped or due >= self.deadline_ns:
+            # Its slot stays taken until the deadline, as it would through the pause.
+            self._leave_unsent(chain, [number, *chain.failed(number)], self._stopped or "deadline", self.deadline_ns)
+        else:
+            heapq.heappush(self._paused, (due, next(self._order), chain, number))
+
+    def _drop_paused(self, kind: str) -> None:
+        paused, self._paused = self._paused, []
+        for _, _, chain, number in paused:
+            self._leave_unsent(chain, [number, *chain.failed(number)], kind, self._clock.now())
+
+    def _leave_unsent(self, chain: Chain, numbers: list[int], kind: str, at: int) -> None:
+        for number in numbers:
+            record = self._record(chain, number)
+            record.kind = kind
+            self.records.append(record)
+        if numbers:
+            self._close_calls(chain, len(numbers), at)
+
+    def _close_calls(self, chain: Chain, calls: int, at: int) -> None:
+        chain.open -= calls
+        if not chain.open:
+            self._pacer.release(at - self._start_ns)
+
+    def _record(self, chain: Chain, number: int) -> RequestRecord:
+        call = chain.calls[number]
+        return RequestRecord(
+            self._schedule.stage,
+            chain.index,
+            number,
+            self._job.worker,
+            "unsent",
+            requested_input_tokens=call.input_tokens,
+            requested_output_tokens=call.output_tokens,
+        )

@@ -1,0 +1,56 @@
+"""A worker process. It lives until its channel closes, which also ends it when the coordinator is killed."""
+
+import gc
+import select
+import signal
+import socket
+import sys
+
+from tokenrig.load.channel import Channel, wait_for_any
+from tokenrig.load.clock import Clock
+from tokenrig.load.dialer import Dialer
+from tokenrig.load.ledger import Ledger
+from tokenrig.load.loop import StageLoop
+from tokenrig.load.machine import raise_file_limit
+from tokenrig.load.messages import Go, Job, Prepare, Ready
+from tokenrig.load.poller import EdgePoller, Poller, PortablePoller
+
+
+def serve(channel: Channel, ledger_fd: int, clock_type: type[Clock] = Clock) -> None:
+    job = _next_message(channel)
+    if not isinstance(job, Job):
+        return
+    clock = clock_type(job.epoch_ns)
+    poller: Poller = EdgePoller() if job.kernel_stamps and hasattr(select, "epoll") else PortablePoller()
+    dialer = Dialer(job.route, job.kernel_stamps)
+    ledger = Ledger(ledger_fd, shared=job.workers > 1)
+    job.writer.warm()
+    channel.send(Ready())
+    while message := _next_message(channel):
+        if isinstance(message, Prepare):
+            loop = StageLoop(job, message.schedule, ledger, dialer, poller, clock)
+            loop.prepare()
+            channel.send(Ready())
+            if isinstance(message := _next_message(channel), Go):
+                loop.run(message.start_ns, channel)
+            loop.close()
+    poller.close()
+
+
+def _next_message(channel: Channel) -> object | None:
+    while (message := channel.receive()) is None and not channel.closed:
+        wait_for_any([channel], None)
+    return message
+
+
+def main() -> None:
+    # A signal to the whole job must not take the records with it: the coordinator says when to stop.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    gc.disable()
+    raise_file_limit()
+    serve(Channel(socket.socket(fileno=int(sys.argv[1]))), int(sys.argv[2]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""What a run shows of itself while it goes. None of this is stored, and no result is taken from it."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from tokenrig.record.model import Finding
+
+
+@dataclass(frozen=True)
+class Progress:
+    stage: int  # from 0; WARMUP for the warm-up
+    stages: int | None  # how many there are, if that is known
+    load: dict[str, Any]
+    elapsed_s: float
+    planned: int | None
+    succeeded: int
+    failures: dict[str, int]
+    in_flight: int
+    oldest_wait_s: float | None  # the longest that any request in flight has gone without output
+    # Over the requests that ended in the last ten seconds; each latency is (p50, p99).
+    requests_per_s: float
+    output_tokens_per_s: float | None
+    ttft_ms: tuple[float, float] | None
+    tpot_ms: tuple[float, float] | None
+    e2e_ms: tuple[float, float] | None
+
+
+class View(Protocol):
+    def note(self, text: str) -> None: ...
+
+    def finding(self, finding: Finding) -> None: ...
+
+    def progress(self, progress: Progress) -> None: ...
+
+    def stage_done(self, summary: dict[str, Any]) -> None: ...
+
+
+class SilentView:
+    def note(self, text: str) -> None:
+        pass
+
+    def finding(self, finding: Finding) -> None:
+        pass
+
+    def progress(self, progress: Progress) -> None:
+        pass
+
+    def stage_done(self, summary: dict[str, Any]) -> None:
+        pass

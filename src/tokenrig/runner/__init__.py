@@ -1,0 +1,1 @@
+"""Ties the parts together: plan, checks, load, record, analysis."""

@@ -1,0 +1,29 @@
+"""`tokenrig run`: every stage of a plan, in order."""
+
+from tokenrig.plan.schema import Plan
+from tokenrig.record.progress import View
+from tokenrig.runner.result import Run
+from tokenrig.runner.session import open_session
+from tokenrig.runner.signals import catch_signals
+
+
+def run_plan(plan: Plan, view: View) -> Run:
+    stages = plan.load.resolved_stages()
+    with catch_signals() as signals:
+        with open_session(plan, stages, view, signals) as session:
+            session.warm_up(stages[0])
+            for stage in stages[:-1]:
+                session.measure(stage)
+                session.rest(stage.pause)
+            session.measure(stages[-1])
+        # Imported late for the same reason as in Session.measure.
+        from tokenrig.runner.finish import NotSaved, finish_run
+
+        try:
+            return finish_run(session.writer.path, session.summaries)
+        except NotSaved as error:
+            view.note(str(error))
+            verdict = error.run.summary["verdict"]
+            if not verdict["exit_code"]:
+                verdict |= {"exit_code": 3, "text": "The run was measured, but its files could not be finished."}
+            return error.run

@@ -1,0 +1,166 @@
+"""A server that has passed its checks, with workers ready to load it and a run directory to fill."""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from tokenrig.deploy.sim import simulator
+from tokenrig.errors import TokenrigError
+from tokenrig.load.clock import Clock, hold_kernel_stamps
+from tokenrig.load.coordinator import Coordinator
+from tokenrig.load.crew import Crew
+from tokenrig.load.machine import describe_machine, usable_cpus
+from tokenrig.load.messages import Job
+from tokenrig.load.preflight import Inspection, inspect_server
+from tokenrig.load.sizing import check_file_limit, default_workers
+from tokenrig.load.vigil import Vigil
+from tokenrig.plan.load import Stage
+from tokenrig.plan.schema import Plan
+from tokenrig.plan.secrets import public_plan
+from tokenrig.record.model import WARMUP, Finding, Manifest, RunEnd
+from tokenrig.record.progress import View
+from tokenrig.record.writer import RunWriter
+from tokenrig.runner.signals import Signals
+from tokenrig.version import __version__
+from tokenrig.workload.conversation import Source
+from tokenrig.workload.schedule import make_schedule
+from tokenrig.workload.synthetic import Synthetic
+
+_USER_STAMPS = Finding(
+    "user_stamps",
+    "Arrival times were taken in user space, not by the kernel, so they include tokenrig's own delay in reading",
+    "timing_error_ms bounds that delay. For exact times, run on Linux, outside gVisor, without --stamps user.",
+)
+
+
+@dataclass
+class Session:
+    plan: Plan
+    source: Source
+    manifest: Manifest
+    coordinator: Coordinator
+    summaries: dict[int, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def writer(self) -> RunWriter:
+        return self.coordinator.writer
+
+    def warm_up(self, like: Stage) -> None:
+        if stage := self.plan.load.warmup(like):
+            self._load(WARMUP, stage)
+
+    def measure(self, stage: Stage) -> dict[str, Any] | None:
+        """Run the next stage and return its summary, or None if the run has ended."""
+        index = len(self.summaries)
+        if not self._load(index, stage):
+            return None
+        # These bring numpy and pyarrow, which the first request should not wait for.
+        from tokenrig.analysis.summary import summarize_stage
+        from tokenrig.record.reader import StoredRun
+
+        self.summaries[index] = summary = summarize_stage(StoredRun(self.writer.path), index)
+        self.coordinator.view.stage_done(summary)
+        return summary
+
+    def rest(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0 and not self.coordinator.should_end():
+            time.sleep(min(left, 0.1))
+
+    def _load(self, index: int, stage: Stage) -> bool:
+        if self.coordinator.should_end():
+            return False
+        schedule = make_schedule(index, stage, self.source, self.plan.seed)
+        return self.coordinator.run_stage(schedule, stage.described(), len(self.manifest.stages) or None)
+
+
+@contextlib.contextmanager
+def open_session(plan: Plan, stages: Sequence[Stage], view: View, signals: Signals) -> Iterator[Session]:
+    """On leaving, the manifest says how the run ended, and no process is left."""
+    if not (plan.target.url or plan.deployment):
+        raise TokenrigError("there is no server to measure; give --url http://HOST:PORT, or --sim for the simulator")
+    salt = plan.salt or secrets.token_hex(4)
+    plan = plan.model_copy(update={"salt": salt})
+    workers = plan.load.workers or default_workers(stages, usable_cpus() - bool(plan.deployment))
+    with contextlib.ExitStack() as stack:
+        # The workers start first, and import while the server is being checked.
+        crew = stack.enter_context(contextlib.closing(Crew(workers)))
+        url = stack.enter_context(simulator(plan.deployment.options)) if plan.deployment else plan.target.url
+        assert url
+        lengths = plan.workload.input_tokens, plan.workload.output_tokens
+        server = inspect_server(plan, url, salt=salt, longest_request=sum(lengths), notify=view.note)
+        source = Synthetic(*lengths, server.added_tokens if server.route.api == "completions" else 0)
+        check_file_limit(stages, workers)
+        stamps = hold_kernel_stamps() if plan.load.stamps == "auto" else None
+        if stamps:
+            stack.enter_context(stamps)
+
+        signals.saving = True
+        epoch_ns = time.monotonic_ns()
+        manifest = _manifest(plan, stages, server, workers, kernel_stamps=bool(stamps))
+        writer = stack.enter_context(contextlib.closing(_create_run(plan, manifest)))
+        for finding in manifest.findings:
+            view.finding(finding)
+        for worker in crew.workers:
+            worker.channel.send(
+                Job(worker.number, workers, server.route, source, server.writer, epoch_ns, bool(stamps))
+            )
+        vigil = Vigil(server.route, tolerant=plan.max_failures != 0)
+        coordinator = Coordinator(
+            crew, Clock(epoch_ns), writer, view, vigil, server.tokenizer, server.secrets, signals.reason
+        )
+        coordinator.await_ready()
+        yield Session(plan, source, manifest, coordinator)
+        manifest.end = coordinator.end or RunEnd("finished")
+        # Without its end, the run reads as killed, which is the nearest truth when nothing can be written.
+        with contextlib.suppress(OSError):
+            writer.release_reserve()
+            writer.write_manifest(manifest)
+
+
+def _create_run(plan: Plan, manifest: Manifest) -> RunWriter:
+    writer = RunWriter.create(plan.out)
+    try:
+        writer.write_manifest(manifest)
+    except OSError as error:
+        writer.discard()
+        raise TokenrigError(f"cannot write to {writer.path}: {error.strerror}; give --out another folder") from None
+    return writer
+
+
+def _manifest(plan: Plan, stages: Sequence[Stage], server: Inspection, workers: int, kernel_stamps: bool) -> Manifest:
+    route = server.route
+    stored_plan = public_plan(plan)
+    stored_plan.setdefault("target", {})["model"] = route.model
+    lengths = plan.workload.model_dump(mode="json", include={"input_tokens", "output_tokens"})
+    stored_plan["workload"] = lengths | stored_plan.get("workload", {})
+    return Manifest(
+        tokenrig=__version__,
+        started_at=datetime.now(UTC).isoformat(),
+        plan=stored_plan,
+        seed=plan.seed,
+        salt=plan.salt or "",
+        simulated=server.simulated,
+        machine=describe_machine(),
+        server=server.server,
+        client={
+            "workers": workers,
+            "stamps": "kernel" if kernel_stamps else "user",
+            "prompt_lengths": server.writer.method,
+            "template_tokens": server.template_tokens,
+            "api": route.api,
+            "stream": route.options.stream,
+            "ignore_eos": route.options.ignore_eos,
+            "include_usage": route.options.include_usage,
+            "max_tokens_field": route.options.max_tokens_field,
+            "keep_alive": route.keep_alive,
+            "timeout_s": route.timeout,
+            "stall_timeout_s": route.stall_timeout,
+        },
+        stages=[stage.described() for stage in stages],
+        findings=server.findings + ([] if kernel_stamps else [_USER_STAMPS]),
+    )

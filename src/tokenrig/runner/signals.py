@@ -1,0 +1,41 @@
+"""Ctrl-C, SIGTERM and a closed terminal."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+from tokenrig.record.model import EndReason, RunEnd
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Signals:
+    """Until there is something to save, a signal ends the program. From then on it is only noted."""
+
+    def __init__(self) -> None:
+        self.saving = False
+        self._received: signal.Signals | None = None
+
+    def reason(self) -> RunEnd | None:
+        return RunEnd(cast(EndReason, self._received.name)) if self._received else None
+
+    def handle(self, number: int, _frame: object) -> None:
+        self._received = self._received or signal.Signals(number)
+        if not self.saving:
+            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+
+@contextmanager
+def catch_signals() -> Iterator[Signals]:
+    signals = Signals()
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    # nohup ignores SIGHUP on purpose.
+    wanted = [each for each in _SIGNALS if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
+    before = {each: signal.signal(each, signals.handle) for each in wanted if in_main_thread}
+    try:
+        yield signals
+    finally:
+        for each, handler in before.items():
+            signal.signal(each, handler or signal.SIG_DFL)
