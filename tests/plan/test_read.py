@@ -24,7 +24,11 @@ def stages(plan):
 
 
 def test_empty_sections_are_the_defaults(read):
-    assert read("") == read("load:\nworkload:\nchecks:\ntarget:\n  tls:\n  headers:\n") == Plan()
+    assert read("{}") == read("load:\nworkload:\nchecks:\ntarget:\n  tls:\n  headers:\n") == Plan()
+
+
+def test_checks_take_any_kind_of_space():
+    assert read_plan({"checks": "ttft.p99\xa0<\t1"}).checks == ["ttft.p99 < 1"]
 
 
 def test_text_keys_keep_their_spelling(read):
@@ -60,7 +64,7 @@ def test_url_and_sim_replace_each_other(read):
     assert read("deployment: {engine: sim}", {"target.url": "h:1"}).deployment is None
     assert read("target: {url: 'h:1'}", {"deployment.engine": "sim"}).target.url is None
     with pytest.raises(TokenrigError, match="not both"):
-        read("", {"target.url": "h:1", "deployment.engine": "sim"})
+        read("{}", {"target.url": "h:1", "deployment.engine": "sim"})
 
 
 @pytest.mark.parametrize(
@@ -104,6 +108,9 @@ def test_checks_headers_and_body_add_up(read):
         ("load: {duration: 1:30}", "expected a time"),
         ("load: {workers: true}", "expected a number"),
         ("load: 5", "load: expected keys with values"),
+        ("# nothing", "is empty"),
+        ("load:\n\xa0\xa0rate: 1", "no-break spaces"),
+        ("```yaml\nload:\n```", "Markdown fence"),
         ("- a", "expected sections"),
     ],
 )

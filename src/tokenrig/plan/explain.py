@@ -97,6 +97,8 @@ def _shown(problem: ErrorDetails) -> str:
 
 def _key_advice(model: type[BaseModel], location: Location) -> str:
     written = str(location[-1])
+    if "\xa0" in written:
+        return "replace the no-break spaces on this line with plain ones"
     if re.match(r"[\w-]+ ?[:=]", written):
         return "write `key: value`, with a space after the colon"
     name = written.lower().lstrip("-").replace("-", "_")

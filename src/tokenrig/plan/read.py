@@ -29,6 +29,8 @@ def read_plan(source: PlanSource, overrides: Mapping[str, Any] = {}, names: Mapp
             raise TokenrigError("a plan is a YAML or JSON file; give a server's address with --url (target.url)")
         path = Path(os.path.expanduser(source))
         document = read_document(path)
+        if document.data is None:
+            raise TokenrigError(f"{path}: is empty; write a plan in it, or leave it out")
         # A pipe has no folder of its own.
         folder = path.absolute().parent if path.is_file() and path.parent != Path("/dev") else Path.cwd()
     else:

@@ -30,7 +30,7 @@ class Plan(Section):
     deployment: Deployment | None = None
     workload: Workload = Workload()
     load: Load = Load()
-    checks: Annotated[list[CheckText], Field(max_length=100), BeforeValidator(one_or_many)] = []
+    checks: Annotated[list[CheckText], Field(max_length=100), BeforeValidator(one_or_many)] = Field([])
     max_failures: Annotated[int | str, PlainValidator(_count_or_percent, json_schema_input_type=int | str)] = 0
     seed: Whole = Field(0, ge=0, lt=2**63)
     salt: str | None = Field(None, min_length=1, max_length=200)

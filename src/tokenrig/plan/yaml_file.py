@@ -31,6 +31,13 @@ _FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]{0,30})(\.[0-9]{0,40})?|\.[0-9]{1,40})(
 _VARIABLE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]{0,200})\})?")
 _JSON_ESCAPE = re.compile(r"(\\u[dD][89abAB]..\\u[dD][c-fC-F]..)|\\.")
 _FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
+_USUAL_MISTAKES = {
+    r"^ *\t": "indent with spaces, not tabs",
+    r"^```": "remove the Markdown fence",
+    r"^ *//": "start comments with #",
+    "\xa0": "replace the no-break spaces near it with plain ones",
+    r"[\[{].*[ \[]\$\{": 'inside brackets, put a variable in quotes: "${NAME}"',
+}
 
 
 @dataclass
@@ -112,10 +119,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, name: str) -> Tokenrig
     if "nesting depth" in str(error.problem):  # newer libyaml looks ahead, and may notice before we do
         return TokenrigError(f"{name}:{line + 1}: {_TOO_DEEP}")
     advice = "check the indentation, brackets and quotes" + (f" from line {start + 1}" if start != line else "")
-    if any(re.match(r" *\t", row) for row in text.split("\n")[line : line + 1]):
-        advice = "indent with spaces, not tabs"
-    elif re.search(r"[\[{].*[ \[]\$\{", "".join(text.split("\n", line + 1)[line : line + 1])[:500]):
-        advice = 'inside brackets, put a variable in quotes: "${NAME}"'
+    nearby = "\n".join(row[:500] for row in text.split("\n")[max(line - 2, 0) : line + 1])
+    advice = next((fix for sign, fix in _USUAL_MISTAKES.items() if re.search(sign, nearby, re.MULTILINE)), advice)
     return TokenrigError(f"{name}:{line + 1}: not valid YAML or JSON ({error.problem}); {advice}")
 
 
