@@ -70,3 +70,17 @@ main.main()
     result = python("-c", script, "report", "x", env=os.environ | {"TOKENRIG_DEBUG": debug})
     assert result.returncode == code
     assert ("Traceback" in result.stderr) == ("s3cret" in result.stderr) == traceback
+
+
+def test_run_exits_with_its_verdict_and_report_only_with_whether_it_could_read(tmp_path):
+    flags = ["--sim", "--concurrency", "2", "--requests", "4", "--output-tokens", "2", "--quiet"]
+    run = tokenrig("run", *flags, "--sim-option", "faults.http_429=1", "--out", tmp_path / "run")
+    assert (run.returncode, run.stderr) == (1, "")
+    assert "SIMULATED" in run.stdout
+    assert "4 failed (http_429)" in run.stdout
+    assert "\x1b" not in run.stdout
+    again = tokenrig("report", tmp_path / "run")
+    assert (again.returncode, again.stdout) == (0, run.stdout)
+    mixed = tokenrig("report", tmp_path / "absent", tmp_path / "run")
+    assert (mixed.returncode, mixed.stdout) == (2, run.stdout)
+    assert "absent" in mixed.stderr
