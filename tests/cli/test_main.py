@@ -73,7 +73,7 @@ main.main()
 
 
 def test_run_exits_with_its_verdict_and_report_only_with_whether_it_could_read(tmp_path):
-    flags = ["--sim", "--concurrency", "2", "--requests", "4", "--output-tokens", "2", "--quiet"]
+    flags = ["--sim", "--concurrency", "2", "--requests", "4", "--output-tokens", "8", "--quiet"]
     run = tokenrig("run", *flags, "--sim-option", "faults.http_429=1", "--out", tmp_path / "run")
     assert (run.returncode, run.stderr) == (1, "")
     assert "SIMULATED" in run.stdout
