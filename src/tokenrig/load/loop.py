@@ -183,7 +183,7 @@ class StageLoop:
 
     def _add_spare(self, now: int) -> bool:
         pool, pacer = self._pool, self._pacer
-        wanted = pool.spares < pacer.spares or len(pool.by_fd) < pacer.slots
+        wanted = pool.is_short(pacer.slots, pacer.spares)
         return wanted and not pacer.exhausted and pool.opening < _MOST_OPENING and pool.add_spare(now)
 
     def _sleep(self, nanoseconds: int) -> None:

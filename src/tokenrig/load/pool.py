@@ -1,6 +1,7 @@
 """A worker's open connections, and the idle ones among them."""
 
 import re
+from collections import OrderedDict
 
 from tokenrig.load.clock import Clock
 from tokenrig.load.connection import Connection, connect_failure
@@ -11,16 +12,20 @@ from tokenrig.load.poller import Poller
 _IDLE_LIMIT_NS = 4_000_000_000
 _STATED_TIMEOUT = re.compile(r"timeout=(\d{1,6})")
 _RETRY_NS = 250_000_000
+_HANG_UP_NS = 100_000_000
+_MOST_REPLACEMENTS = 512
 
 
 class Pool:
     def __init__(self, dialer: Dialer, poller: Poller, clock: Clock) -> None:
         self.by_fd: dict[int, Connection] = {}
-        self._idle: dict[int, Connection] = {}  # oldest first
+        # Oldest first, and used in that order, which gives a close that follows a reply time to arrive.
+        self._idle: OrderedDict[int, Connection] = OrderedDict()
         self._opening: set[int] = set()  # spares that are not ready yet
         self._dialer, self._poller, self._clock = dialer, poller, clock
         self._idle_limit_ns = _IDLE_LIMIT_NS
         self._limit_stated = False
+        self._reuse = dialer.route.keep_alive and not dialer.route.server_hangs_up
         self._no_spares_until_ns = 0
 
     @property
@@ -31,10 +36,15 @@ class Pool:
     def spares(self) -> int:
         return len(self._idle) + len(self._opening)
 
+    def is_short(self, slots: int, spares: int) -> bool:
+        """Whether it has fewer than `slots` connections in all, or fewer than `spares` unused ones."""
+        replacements = 0 if self._reuse else min(slots, _MOST_REPLACEMENTS)
+        return len(self.by_fd) < slots + replacements or self.spares < spares
+
     def take(self, now: int) -> Connection:
         """An idle connection, or else one that is still connecting. Raises Broken."""
         while self._idle:
-            connection = self._idle.popitem()[1]
+            connection = self._idle.popitem(last=False)[1]
             if now - connection.idle_since_ns < self._idle_limit_ns:
                 return connection
             self.drop(connection)
@@ -55,7 +65,7 @@ class Pool:
         self._rest(connection, now)
 
     def give_back(self, connection: Connection, now: int) -> None:
-        if not (connection.reusable and self._dialer.route.keep_alive):
+        if not (connection.reusable and self._reuse):
             self.drop(connection)
             return
         if not self._limit_stated:
@@ -65,8 +75,13 @@ class Pool:
         self._rest(connection, now)
 
     def spare_was_lost(self, connection: Connection, now: int) -> None:
+        idle_ns = now - connection.idle_since_ns
         if not connection.answered:
             self._no_spares_until_ns = now + _RETRY_NS
+        elif idle_ns < _HANG_UP_NS:
+            self._reuse = False
+        else:
+            self._idle_limit_ns = min(self._idle_limit_ns, max(idle_ns * 4 // 5, _RETRY_NS))
         self.drop(connection)
 
     def drop_oldest_if_stale(self, now: int) -> bool:

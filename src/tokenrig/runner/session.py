@@ -157,7 +157,7 @@ def _manifest(plan: Plan, stages: Sequence[Stage], server: Inspection, workers: 
             "ignore_eos": route.options.ignore_eos,
             "include_usage": route.options.include_usage,
             "max_tokens_field": route.options.max_tokens_field,
-            "keep_alive": route.keep_alive,
+            "keep_alive": route.keep_alive and not route.server_hangs_up,
             "timeout_s": route.timeout,
             "stall_timeout_s": route.stall_timeout,
         },

@@ -142,7 +142,7 @@ def _first_answer(
     )
     if isinstance(outcome, Refusal):
         raise TokenrigError(explain_refusal(outcome, route, listing))
-    return replace(route, options=options), outcome, findings
+    return replace(route, options=options, server_hangs_up=outcome.hung_up), outcome, findings
 
 
 def _calibrate(

@@ -1,5 +1,7 @@
 """One small request, built and decoded as the run's will be."""
 
+import os
+import select
 import threading
 import time
 from collections.abc import Callable
@@ -21,6 +23,7 @@ NOTIFY_AFTER_S = 3.0
 # A server that ignores the cap, or was sent none, has shown by then that it works.
 MOST_EVENTS = 128
 MAX_REPLY_BYTES = 128 << 20
+_HANG_UP_WAIT_MS = 15
 _LENGTH_FIELDS = {
     *("max_tokens", "max_completion_tokens", "max_new_tokens", "max_output_tokens"),
     *("min_tokens", "min_new_tokens", "n_predict"),
@@ -32,6 +35,7 @@ class Answer:
     model: str | None
     input_tokens: int | None
     software: str | None
+    hung_up: bool = False  # the server closed the connection after its reply
 
 
 @dataclass(frozen=True)
@@ -84,12 +88,25 @@ def _attempt(client: httpx.Client, route: Route, body: bytes) -> Answer | Refusa
     headers = {} if "content-type" in client.headers else {"Content-Type": "application/json"}
     try:
         with client.stream("POST", route.url, content=body, headers=headers, timeout=timeout) as response:
-            return _read(response, route, started)
+            # A copy keeps the connection open after httpx lets go of it.
+            copy = os.dup(response.extensions["network_stream"].get_extra_info("socket").fileno())
+            try:
+                outcome = _read(response, route, started)
+                return replace(outcome, hung_up=_hangs_up(copy)) if isinstance(outcome, Answer) else outcome
+            finally:
+                os.close(copy)
     except (httpx.ReadTimeout, httpx.WriteTimeout):
         return _out_of_time(route, started)
     except httpx.HTTPError as error:
         cause, fix = explain_transport_error(error, route)
         return Refusal("connection", cause, fix=fix)
+
+
+def _hangs_up(fd: int) -> bool:
+    """llama-server promises keep-alive, and then closes after each stream. A request sent at once would be lost."""
+    poller = select.poll()
+    poller.register(fd, select.POLLIN)
+    return bool(poller.poll(_HANG_UP_WAIT_MS))
 
 
 def _read(response: httpx.Response, route: Route, started: float) -> Answer | Refusal:
