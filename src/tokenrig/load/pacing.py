@@ -115,7 +115,7 @@ class CappedLoop:
                 self._index, self._due = self._index + 1, next(self._times, NEVER)
             full = cells[IN_FLIGHT] >= self._cap
             free = max(self._due, cells[FREED_AT])
-            if max(now if full else free, now - _DEADLINE_GRACE_NS) >= self._deadline:
+            if self._due == NEVER or max(now if full else free, now - _DEADLINE_GRACE_NS) >= self._deadline:
                 self.exhausted, self.wake_ns = True, NEVER
             elif free > now or full:
                 self.wake_ns = free if free > now else now + _LOOK_AGAIN_NS
