@@ -71,7 +71,8 @@ class Exchange:
             if pieces:
                 self._decoder.feed(pieces, clock.read_all(stamps), errors)
             if events := self._decoder.reply.event_ns:
-                self.output_ns = events[-1]
+                # A step of the wall clock must not fake a stall, or hide one.
+                self.output_ns = min(max(self.output_ns, events[-1]), clock.now())
 
     def conclude(self, clock: Clock, streamed: bool) -> Reply | None:
         """Complete the record. Returns the reply, if a response had begun."""

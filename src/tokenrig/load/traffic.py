@@ -85,6 +85,8 @@ class Traffic:
         """Free the connection and the slot at once; the record is made later."""
         connection, now = exchange.connection, self._clock.now()
         end_ns = connection.ended_ns if connection and not broken else now
+        if not (exchange.record.start_ns or 0) <= end_ns <= now:
+            end_ns = now  # The wall clock stepped, and a slot freed at that stamp could wait for hours.
         if connection:
             exchange.collect(self._route)
             exchange.connection = connection.exchange = None

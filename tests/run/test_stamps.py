@@ -1,0 +1,106 @@
+import os
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from support.cli import wait_until
+from support.results import finding_kinds, outcome, rows, stage
+from support.servers import STREAM_END, STREAM_HEAD, answer, chunk, event
+
+from tokenrig.load.clock import hold_kernel_stamps
+
+# Moves the wall clock, and the kernel's stamps with it, once a file exists.
+STEPPING = """
+import os, socket, struct, time
+step = lambda: {seconds} * os.path.exists({trigger!r})
+time_ns, recvmsg = time.time_ns, socket.socket.recvmsg
+time.time_ns = lambda: time_ns() + step() * 10**9
+def stepped(sock, *sizes):
+    data, stamps, *rest = recvmsg(sock, *sizes)
+    moved = [(a, b, struct.pack("q", struct.unpack_from("q", c)[0] + step()) + c[8:]) for a, b, c in stamps]
+    return data, moved, *rest
+socket.socket.recvmsg = stepped
+"""
+
+
+@pytest.fixture(autouse=True)
+def _needs_kernel_stamps():
+    if (holder := hold_kernel_stamps()) is None:
+        pytest.skip("this kernel gives no receive stamps")
+    holder.close()
+
+
+def frozen_while_events_arrive(scripted, cli, events, *flags):
+    """The worker sleeps through some events, and for 0.6 s more. Returns the run and when each was sent."""
+    server = scripted(lambda call: call.send(STREAM_HEAD))
+    run = cli.start("--url", server.url, "--concurrency", 1, "--requests", 1, *flags)
+    (call,) = wait_until(lambda: server.calls)
+    sent = []
+
+    def send():
+        before = time.monotonic_ns()
+        call.send(chunk(event("a")))
+        sent.append((before, time.monotonic_ns()))
+
+    time.sleep(0.1)
+    send()
+    time.sleep(0.2)
+    (worker,) = run.workers()
+    os.kill(worker, signal.SIGSTOP)
+    wait_until(lambda: Path(f"/proc/{worker}/stat").read_text().rpartition(") ")[2][0] == "T")
+    for _ in range(events):
+        send()
+        time.sleep(0.1)
+    time.sleep(0.6)
+    os.kill(worker, signal.SIGCONT)
+    time.sleep(0.3)
+    call.send(STREAM_END)
+    return run.wait(), sent
+
+
+def test_a_lone_event_keeps_its_time_while_the_worker_is_frozen(scripted, cli):
+    run, (first, second) = frozen_while_events_arrive(scripted, cli, 1)
+    (row,) = rows(run)
+    assert second[0] - first[1] - 50e6 < row["event_ns"][1] - row["event_ns"][0] < second[1] - first[0] + 50e6
+    assert row["error_ns"] == []
+    assert (stage(run)["valid"], "worker_stalled" in finding_kinds(stage(run))) == (False, True)
+
+
+def test_merged_events_get_a_bound_that_covers_their_error(scripted, cli):
+    run, sent = frozen_while_events_arrive(scripted, cli, 3)
+    (row,) = rows(run)
+    for stamp, (_, sent_by) in zip(row["event_ns"], sent, strict=True):
+        assert stamp - row["event_ns"][0] - (sent_by - sent[0][0]) <= max(row["error_ns"])
+    assert min(row["error_ns"]) >= 200e6
+
+
+def test_user_stamps_are_declared_and_bounded(scripted, cli):
+    run, _ = frozen_while_events_arrive(scripted, cli, 1, "--stamps", "user")
+    assert "user_stamps" in finding_kinds(run.summary)
+    assert (run.code, rows(run)[0]["error_ns"][0] >= 600e6) == (0, True)
+
+
+@pytest.mark.parametrize("seconds", [3600, -3600])
+def test_a_wall_clock_step_makes_the_stage_invalid_and_fails_nothing(scripted, cli, tmp_path, seconds):
+    trigger = tmp_path / "stepped"
+    (tmp_path / "sitecustomize.py").write_text(STEPPING.format(seconds=seconds, trigger=str(trigger)))
+
+    def script(call):
+        if call.number == 0:
+            # Its first event is read before the step, and decoded after it.
+            call.send(STREAM_HEAD + chunk(event("a")))
+            time.sleep(0.8)
+            call.send(STREAM_END)
+            return
+        if call.number == 1:
+            time.sleep(0.05)
+            trigger.touch()
+        answer(call)
+
+    flags = "--url", scripted(script).url, "--concurrency", 2, "--requests", 6
+    run = cli.start(*flags, env={"PYTHONPATH": str(tmp_path)}).wait(15)
+    assert (run.code, outcome(run), stage(run)["valid"]) == (0, {"ok": 6}, False)
+    assert "clock_stepped" in finding_kinds(stage(run))
+    assert {row["conversation"] for row in rows(run) if row["end_ns"] > 600e9} == set()
+    assert stage(run)["send_lag_ms"]["max"] < 600e3
