@@ -52,10 +52,11 @@ def test_validity(tmp_path, records, stage, settings, kind):
     assert figures["valid"] is (kind is None)
 
 
-@pytest.mark.parametrize("cpus", [1, 4])
-def test_more_workers_are_advised_only_with_cores_for_them(tmp_path, cpus):
-    (stage,) = summarize(store(tmp_path, series(send_lag_ns=20 * MS), machine={"cpus": cpus}))["stages"]
-    assert ("--workers 2" in stage["findings"][0]["advice"]) is (cpus > 1)
+@pytest.mark.parametrize(("cpus", "slots"), [(1, 8), (4, 8), (4, 1)])
+def test_more_workers_are_advised_only_with_cores_and_slots_for_them(tmp_path, cpus, slots):
+    run = store(tmp_path, series(send_lag_ns=20 * MS), {"load": {"concurrency": slots}}, machine={"cpus": cpus})
+    (stage,) = summarize(run)["stages"]
+    assert ("--workers 2" in stage["findings"][0]["advice"]) is (cpus > 1 and slots > 1)
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,8 @@ def cap_was_reached(figures: Figures) -> bool:
 def _relief(manifest: Manifest, figures: Figures) -> str:
     workers = figures["client"]["workers"] or manifest.client.get("workers") or 1
     cpus = int(manifest.machine.get("cpus") or 0)
-    if cpus > workers:
+    has_spare_slots = figures["load"].get("concurrency", cpus) > workers
+    if cpus > workers and has_spare_slots:
         return f"Use more workers (--workers {min(cpus, 2 * workers)}), and keep other programs off the client's cores."
     return "Give the client more cores, keep other programs off them, or lower the load."
 

@@ -1,0 +1,63 @@
+"""Real components, which the scripts/setup-* commands put in the cache folder."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from support.cli import wait_until
+
+ROOT = Path(__file__).resolve().parents[2]
+CACHE = Path(os.environ.get("TOKENRIG_TEST_CACHE") or ROOT / ".cache")
+
+
+def need(name, script):
+    """The path of a cached component. Without it the test skips, or fails in CI."""
+    if not (CACHE / name).exists():
+        (pytest.fail if os.environ.get("TOKENRIG_TEST_REQUIRE") else pytest.skip)(f"no {name}; run {script}")
+    return CACHE / name
+
+
+def corpus(name):
+    """A public file that is kept beside the repository, not in it."""
+    path = ROOT.parent / "shared/corpus" / name
+    if not path.exists():
+        pytest.skip(f"the public corpus file {name} is not beside the repository")
+    return path
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def fetch(url):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=10) as response:
+        return response.read().decode()
+
+
+def answers(url):
+    with contextlib.suppress(OSError):
+        return fetch(url) is not None
+
+
+def smollm2_tokenizer():
+    return str(need("smollm2", "scripts/setup-llama"))
+
+
+@contextlib.contextmanager
+def llama_server(slots=4):
+    program, model = (need(name, "scripts/setup-llama") for name in ("llama/bin/llama-server", "model.gguf"))
+    port = free_port()
+    flags = f"--alias smollm2 --host 127.0.0.1 --port {port} -c {2048 * slots} -np {slots} -t 1 --cache-ram 256"
+    command = [program, "-m", model, *flags.split(), "--metrics", "--offline", "--no-ui"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_until(lambda: answers(f"http://127.0.0.1:{port}/health"), 60)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.kill()
