@@ -73,7 +73,7 @@ def _lost_a_worker(stage: Figures) -> bool:
 
 def _failures(summary: Figures, plan: dict[str, Any]) -> Iterator[str]:
     if summary["ended"]["reason"] == "server_died":
-        yield "The server stopped answering, so the run ended early."
+        yield "The server stopped serving requests, so the run ended early."
     failed, _, finished = _tally(summary)
     limit = plan.get("max_failures", 0)
     if failed > round(allowed_failures(limit, finished), 6):

@@ -10,7 +10,7 @@ from tokenrig.load.crew import Crew, Worker, WorkerDied, listen
 from tokenrig.load.messages import Go, Prepare, Report, Stop
 from tokenrig.load.tally import Tally
 from tokenrig.load.vigil import Vigil
-from tokenrig.plan.secrets import scrub
+from tokenrig.plan.secrets import HIDDEN, scrub
 from tokenrig.record.model import RunEnd, StageRecord, WorkerHealth
 from tokenrig.record.progress import View
 from tokenrig.record.writer import RunWriter
@@ -19,8 +19,10 @@ from tokenrig.workload.tokenizer import Tokenizer
 
 _HEAD_START_NS = 20_000_000
 _TICK_S = 0.25
-_STORE_NS = 1_000_000_000
+# More often than a worker reports, so that a killed run still counts the requests that it had in flight.
+_STORE_NS = 100_000_000
 _STOP_PATIENCE_NS = 5_000_000_000
+_SHORTEST_FRAGMENT = 4
 
 
 @dataclass
@@ -63,7 +65,9 @@ class Coordinator:
         self._follow(stage, Tally(stage.index, stages, load, stage.planned, stage.start_ns))
         stage.end_ns = self.clock.now()
         stage.stopped = self.end.reason if self.end else None
-        self._store(self.writer.write_stage, stage)
+        if not self._store(self.writer.write_stage, stage):
+            with contextlib.suppress(OSError):
+                self.writer.overwrite_stage(stage)
         if not self.end and (cause := self.vigil.cause_after_stage()):
             self._end_with(RunEnd("server_died", cause))
         return True
@@ -108,7 +112,7 @@ class Coordinator:
                 report.records[position].output_source = "tokenizer"
         for record in report.records:
             if record.message:
-                record.message = scrub(record.message, self.secrets)
+                record.message = _without_cut_secret(scrub(record.message, self.secrets), self.secrets)
         now = self.clock.now()
         tally.add(worker.number, report, now)
         self.vigil.observe(report, now)
@@ -116,19 +120,30 @@ class Coordinator:
             self._store(self.writer.append, report.records)
 
     def _bury(self, death: WorkerDied, stage: StageRecord) -> None:
-        stage.workers[death.worker].died = scrub(str(death), self.secrets)
+        stage.workers[death.worker].died = scrub(f"it {death.how}", self.secrets)
         self._end_with(RunEnd("worker_died", str(death)))
 
-    def _store(self, write: Callable[[Any], None], value: object) -> None:
+    def _store(self, write: Callable[[Any], None], value: object) -> bool:
         try:
             write(value)
+            return True
         except OSError as error:
             self._end_with(RunEnd("write_failed", f"could not write to {self.writer.path}: {error.strerror}"))
-            if isinstance(value, StageRecord):
-                with contextlib.suppress(OSError):
-                    self.writer.release_reserve()
-                    write(value)
+        with contextlib.suppress(OSError):
+            self.writer.release_reserve()
+            write(value)
+            return True
+        return False
 
     def _end_with(self, end: RunEnd | None) -> None:
         if end and not self.end:
             self.end = RunEnd(end.reason, end.message and scrub(end.message, self.secrets))
+
+
+def _without_cut_secret(message: str, secrets: tuple[str, ...]) -> str:
+    """A long message is cut short, and may then end with the start of a secret."""
+    if message.endswith("..."):
+        for start in range(len(message) - len("...") - _SHORTEST_FRAGMENT + 1):
+            if any(secret.startswith(message[start:-3]) for secret in secrets):
+                return f"{message[:start]}{HIDDEN}..."
+    return message

@@ -20,7 +20,7 @@ _EXIT_WAIT_S = 2.0
 class WorkerDied(Exception):
     def __init__(self, worker: int, how: str) -> None:
         super().__init__(f"worker {worker} {how}")
-        self.worker = worker
+        self.worker, self.how = worker, how
 
 
 class Worker:

@@ -58,7 +58,7 @@ class WorkerHealth(Struct):
 
 
 class StageRecord(Struct):
-    """Stored when the stage starts, about once a second while it runs, and when it ends."""
+    """Stored when the stage starts, several times a second while it runs, and when it ends."""
 
     index: int
     load: dict[str, Any]

@@ -17,6 +17,11 @@ from tokenrig.record.journal import Journal
 from tokenrig.record.model import Manifest, RequestRecord, StageRecord
 
 _RESERVE_BYTES = 256 * 1024
+_KEPT_FOR_MANIFEST_BYTES = 32 * 1024
+
+
+def _encoded(manifest: Manifest) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
 
 
 class RunWriter:
@@ -61,10 +66,32 @@ class RunWriter:
         return True
 
     def write_manifest(self, manifest: Manifest) -> None:
-        files.replace_file(self.path / files.MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+        files.replace_file(self.path / files.MANIFEST, _encoded(manifest))
+
+    def write_last_manifest(self, manifest: Manifest) -> None:
+        """On a full disk it is written over the reserve: room that was freed would go to whatever fills the disk."""
+        try:
+            self.write_manifest(manifest)
+        except OSError:
+            reserve = self.path / files.RESERVE
+            with reserve.open("r+b") as file:
+                file.write(_encoded(manifest))
+                file.truncate()
+            reserve.replace(self.path / files.MANIFEST)
 
     def write_stage(self, stage: StageRecord) -> None:
         files.replace_file(files.stage_file(self.path, stage.index), msgspec.json.encode(stage) + b"\n")
+
+    def overwrite_stage(self, stage: StageRecord) -> None:
+        """For a full disk: the file's own block has room, and its count of requests shows how many records are lost."""
+        content = msgspec.json.encode(stage) + b"\n"
+        with files.stage_file(self.path, stage.index).open("r+b") as file:
+            # Blanks first, so that the file is still whole if it cannot grow.
+            file.seek(0, os.SEEK_END)
+            file.write(b" " * (len(content) - file.tell()))
+            file.seek(0)
+            file.write(content)
+            file.truncate()
 
     def append(self, records: list[RequestRecord]) -> None:
         by_stage = defaultdict(list)
@@ -76,13 +103,14 @@ class RunWriter:
             self._journals[stage].append(group)
 
     def release_reserve(self) -> None:
-        """Free enough room on a full disk for the manifest and the summary."""
-        (self.path / files.RESERVE).unlink(missing_ok=True)
+        """Free room on a full disk for the last records."""
+        with suppress(FileNotFoundError):
+            os.truncate(self.path / files.RESERVE, _KEPT_FOR_MANIFEST_BYTES)
 
     def close(self) -> None:
         if self._lock is not None:
             with suppress(OSError):
-                self.release_reserve()
+                (self.path / files.RESERVE).unlink(missing_ok=True)
                 (self.path / files.LOCK).unlink()
             os.close(self._lock)
             self._lock = None

@@ -118,8 +118,7 @@ def open_session(plan: Plan, stages: Sequence[Stage], view: View, signals: Signa
         manifest.end = coordinator.end or RunEnd("finished")
         # Without its end, the run reads as killed, which is the nearest truth when nothing can be written.
         with contextlib.suppress(OSError):
-            writer.release_reserve()
-            writer.write_manifest(manifest)
+            writer.write_last_manifest(manifest)
 
 
 def _create_run(plan: Plan, manifest: Manifest) -> RunWriter:

@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import cast
 
@@ -28,7 +28,7 @@ class Signals:
 
 
 @contextmanager
-def catch_signals() -> Iterator[Signals]:
+def catch_signals(note: Callable[[str], None]) -> Iterator[Signals]:
     signals = Signals()
     in_main_thread = threading.current_thread() is threading.main_thread()
     # nohup ignores SIGHUP on purpose.
@@ -36,6 +36,10 @@ def catch_signals() -> Iterator[Signals]:
     before = {each: signal.signal(each, signals.handle) for each in wanted if in_main_thread}
     try:
         yield signals
+    except (KeyboardInterrupt, SystemExit):
+        if end := signals.reason():
+            note(f"Interrupted by {end.reason} before the load began; nothing was measured.")
+        raise
     finally:
         for each, handler in before.items():
             signal.signal(each, handler or signal.SIG_DFL)
