@@ -1,6 +1,5 @@
 """`tokenrig run`."""
 
-from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import click
@@ -23,12 +22,11 @@ def command(plan: "Plan", quiet: bool) -> None:
 
     Exit codes: 0 passed; 1 a request or a check failed; 2 nothing was measured; 3 no answer can be given.
     """
-    from tokenrig.record.progress import SilentView
     from tokenrig.report.live import live_view
     from tokenrig.report.table import final_report
     from tokenrig.runner.run import run_plan
 
-    with nullcontext(SilentView()) if quiet else live_view() as view:
+    with live_view(quiet) as view:
         run = run_plan(plan, view)
     show(final_report(run.summary, run.path))
     raise click.exceptions.Exit(run.exit_code)

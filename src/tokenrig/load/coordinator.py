@@ -1,6 +1,7 @@
 """Running one stage on all workers, and storing what they report."""
 
 import contextlib
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -62,7 +63,12 @@ class Coordinator:
         if self.end:
             return False
         self.crew.tell(Go(stage.start_ns))
-        self._follow(stage, Tally(stage.index, stages, load, stage.planned, stage.start_ns))
+        # A full collection of this process's imports would take a shared core from a worker for tens of milliseconds.
+        gc.freeze()
+        try:
+            self._follow(stage, Tally(stage.index, stages, load, stage.planned, stage.start_ns))
+        finally:
+            gc.unfreeze()
         stage.end_ns = self.clock.now()
         stage.stopped = self.end.reason if self.end else None
         if not self._store(self.writer.write_stage, stage):

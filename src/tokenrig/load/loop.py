@@ -20,15 +20,17 @@ from tokenrig.record.model import WorkerHealth
 from tokenrig.workload.schedule import Schedule
 
 # How often sockets are looked at while requests are in flight. It is also the bound on a merged stamp's error.
-_POLL_NS = 600_000
+_POLL_NS = 500_000
 _IDLE_NS = 10_000_000
 _SHORTEST_SLEEP_NS = 20_000
 _REPORT_NS = 200_000_000
-_REPORT_RECORDS = 256
+# Small batches keep each pause short, here and in a coordinator that shares our core.
+_REPORT_RECORDS = 48
 # Past these backlogs, clearing them comes before sending. The lateness then shows, and memory stays bounded.
 _MOST_UNDECODED = 4096
 _MOST_VISIT_DELAY_NS = 1_000_000_000
 _MOST_UNREPORTED_BYTES = 128 << 20
+_LOOK_NS_PER_CALL = 200_000
 _MOST_OPENING = 64
 _CONNECT_PATIENCE_NS = 2_000_000_000
 
@@ -46,6 +48,8 @@ class StageLoop:
         self._seen_empty_ns = clock.now()
         self._cpu_start_s = 0.0
         self._may_nap = False
+        self._waiting_since_ns: int | None = None
+        self._look_at_ns = 0
 
     def prepare(self) -> None:
         """Build the first requests and open connections, for as long as the server keeps accepting them."""
@@ -195,8 +199,15 @@ class StageLoop:
         else:
             self._poller.wait(nanoseconds / 1e9)
 
+    def _look_for_waits(self) -> None:
+        # This goes through every call in flight, so it is done less often than reports are sent.
+        if self._seen_empty_ns >= self._look_at_ns:
+            self._look_at_ns = self._seen_empty_ns + _REPORT_NS + _LOOK_NS_PER_CALL * len(self._traffic.in_flight)
+            self._waiting_since_ns = self._traffic.waiting_since_ns()
+
     def _report(self, channel: Channel, done: bool) -> None:
         traffic, health = self._traffic, self._health
+        self._look_for_waits()
         if self._kernel_stamps:
             health.clock_step_ns = max(health.clock_step_ns, self._clock.follow_wall_clock())
         health.cpu_s = time.process_time() - self._cpu_start_s
@@ -206,7 +217,7 @@ class StageLoop:
                 traffic.uncounted,
                 traffic.started,
                 len(traffic.in_flight),
-                traffic.waiting_since_ns(),
+                self._waiting_since_ns,
                 traffic.last_output_ns,
                 health,
                 done,

@@ -68,7 +68,10 @@ class Traffic:
         start_ns = self._start_ns
         if self._paused and self._paused[0][0] <= now:
             due, _, chain, number = heapq.heappop(self._paused)
-            self._start(chain, number, due, due)
+            if due < self.deadline_ns:
+                self._start(chain, number, due, due)
+            else:
+                self._abandon(chain, number, "deadline")
         elif ticket := self._pacer.take(now - start_ns):
             chain = self._supply.take(ticket.conversation)
             for number, call in enumerate(chain.calls):
@@ -201,16 +204,19 @@ class Traffic:
 
     def _pause(self, chain: Chain, number: int, from_ns: int) -> None:
         due = from_ns + round(chain.calls[number].pause_s * 1e9)
-        if self._stopped or due >= self.deadline_ns:
-            # Its slot stays taken until the deadline, as it would through the pause.
-            self._leave_unsent(chain, [number, *chain.failed(number)], self._stopped or "deadline", self.deadline_ns)
+        if self._stopped:
+            self._abandon(chain, number, self._stopped)
         else:
-            heapq.heappush(self._paused, (due, next(self._order), chain, number))
+            # One that is due past the deadline holds its slot until then, and is dropped.
+            heapq.heappush(self._paused, (min(due, self.deadline_ns), next(self._order), chain, number))
 
     def _drop_paused(self, kind: str) -> None:
         paused, self._paused = self._paused, []
         for _, _, chain, number in paused:
-            self._leave_unsent(chain, [number, *chain.failed(number)], kind, self._clock.now())
+            self._abandon(chain, number, kind)
+
+    def _abandon(self, chain: Chain, number: int, kind: str) -> None:
+        self._leave_unsent(chain, [number, *chain.failed(number)], kind, self._clock.now())
 
     def _leave_unsent(self, chain: Chain, numbers: list[int], kind: str, at: int) -> None:
         for number in numbers:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from tokenrig.record.model import WARMUP, Finding
-from tokenrig.record.progress import Progress, View
+from tokenrig.record.progress import Progress, SilentView, View
 from tokenrig.report.figures import clock, failure_counts, figure, latency, load_label
 from tokenrig.report.text import clean, styled
 
@@ -18,7 +18,10 @@ _BAR_WIDTH = 24
 
 
 @contextmanager
-def live_view() -> Iterator[View]:
+def live_view(quiet: bool = False) -> Iterator[View]:
+    if quiet:
+        yield NotesView()
+        return
     if not (sys.stderr and sys.stderr.isatty()) or os.environ.get("TERM") in ("dumb", "unknown"):
         yield PlainView()
         return
@@ -27,6 +30,13 @@ def live_view() -> Iterator[View]:
         yield view
     finally:
         view.close()
+
+
+class NotesView(SilentView):
+    """Only what the final table will not say."""
+
+    def note(self, text: str) -> None:
+        PlainView().note(text)
 
 
 class PlainView:
