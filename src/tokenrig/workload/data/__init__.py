@@ -1,0 +1,1 @@
+"""Data files and traces as sources of conversations."""

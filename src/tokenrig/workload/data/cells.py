@@ -1,0 +1,162 @@
+"""Numbers and times as people write them. What could mean two things is refused, with the key that settles it."""
+
+import math
+import re
+from datetime import UTC, datetime
+from typing import Any
+
+from tokenrig.plan.data import Data
+from tokenrig.plan.values import MAX_TOKENS
+
+SECONDS_PER = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
+_LONGEST = 80
+_SPACERS = re.compile(r"(?<=\d)[ \xa0\u202f\u2009'\u2019](?=\d{3}(?!\d))")
+_NUMERIC = re.compile(r"[-+]?[\d.,]*\d[.,]?(?:[eE][-+]?\d{1,3})?")
+_BY_MARK = {
+    ".": re.compile(r"[-+]?(\d*|[1-9]\d{0,2}(,\d{2,3})*,\d{3})(\.\d*)?([eE].*)?"),
+    ",": re.compile(r"[-+]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d*)?([eE].*)?"),
+}
+_DATE = re.compile(r"(\d{1,4})[-/.] ?(\d{1,2})[-/.] ?(\d{1,4})\.?(?:[T, ]+(.*))?")
+_CLOCK = re.compile(r"(\d{1,4}):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
+_YEAR_2001 = 1e9
+
+
+class BadRow(Exception):
+    """The cause and the fix. Whoever catches it adds the file and the line."""
+
+
+def shown(value: Any) -> str:
+    text = repr(value[:61] if isinstance(value, str) else value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+class Cells:
+    """Reads one file's values. A value that can be read only one way settles how later ones are read."""
+
+    def __init__(self, data: Data) -> None:
+        self.time_unit = data.time_unit
+        self.decimal: str | None = data.decimal
+        self.date_order: str | None = data.date_order
+        self.semicolons = False  # such files come from places where 1.500 may be fifteen hundred
+
+    def tokens(self, value: Any, name: str) -> int | None:
+        if value is None or (type(value) is int and 0 <= value <= MAX_TOKENS):
+            return value
+        number = self.number(value, name, whole=True)
+        if not (0 <= number <= MAX_TOKENS and number == int(number)):
+            raise BadRow(f"{name} is {shown(value)}; write a whole number from 0 to {MAX_TOKENS:,}")
+        return int(number)
+
+    def number(self, value: Any, name: str, whole: bool = False) -> float:
+        number = self._written(value, name, whole) if isinstance(value, str) else value
+        if isinstance(number, bool) or not hasattr(number, "__float__") or not abs(number) < 1e30:
+            raise BadRow(f"{name} is {shown(value)}; write a number")
+        return float(number)
+
+    def pause(self, value: Any, name: str, unit: str) -> float | None:
+        if value is None:
+            return None
+        if (number := self.number(value, name)) < 0:
+            raise BadRow(f"{name} is {shown(value)}; a pause cannot be negative")
+        return number * SECONDS_PER[self.time_unit or unit]
+
+    def time(self, value: Any, name: str, unit: str | None = None) -> float | None:
+        """Seconds, from a date or from a number in the plan's unit, else in `unit`. A date with no zone is in UTC."""
+        if value is None:
+            return None
+        if isinstance(value, str) and not _NUMERIC.fullmatch(_bare(value)):
+            value = self._date(value.strip().lstrip("'"), name)
+            if isinstance(value, float):
+                return value
+        elif isinstance(value, str) and (date := _DATE.fullmatch(value.strip())) and len(date[2]) < 3:
+            value = self._date(value.strip(), name)
+        if isinstance(value, datetime):
+            return (value if value.tzinfo else value.replace(tzinfo=UTC)).timestamp()
+        number = self.number(value, name)
+        if known := self.time_unit or unit:
+            return number * SECONDS_PER[known]
+        for scale in (1.0, 1e-3, 1e-6, 1e-9):
+            if _YEAR_2001 <= number * scale < 4 * _YEAR_2001:  # Unix time, whose size gives its unit away
+                return number * scale
+        raise BadRow(f"{name} is {shown(value)}, which has no unit; set data.time_unit to {', '.join(SECONDS_PER)}")
+
+    def _written(self, value: str, name: str, whole: bool) -> float:
+        if value.isdecimal() and len(value) < _LONGEST:
+            return float(value)
+        text = _bare(value)
+        if not _NUMERIC.fullmatch(text):
+            return math.nan
+        readings = {
+            mark: float(text.replace("," if mark == "." else ".", "").replace(",", "."))
+            for mark, pattern in _BY_MARK.items()
+            if pattern.fullmatch(text)
+        }
+        if len(set(readings.values())) < 2:
+            if len(readings) == 1 and not self.decimal:
+                self.decimal = next(iter(readings))
+            return next(iter(readings.values()), math.nan)
+        if self.decimal:
+            return readings[self.decimal]
+        if whole and len(marks := [mark for mark, number in readings.items() if number.is_integer()]) == 1:
+            self.decimal = marks[0]
+            return readings[self.decimal]
+        if not whole and "." in text and not self.semicolons:
+            return readings["."]
+        low, high = sorted(readings.values())
+        raise BadRow(f"{name} is {shown(value)}, which may be {low:g} or {high:g}; set data.decimal to '.' or ','")
+
+    def _date(self, text: str, name: str) -> datetime | float:
+        try:
+            return datetime.fromisoformat(text)
+        except ValueError:
+            pass
+        if clock := _CLOCK.fullmatch(text):
+            return int(clock[1]) * 3600 + int(clock[2]) * 60 + float(clock[3].replace(",", "."))
+        try:
+            if len(text) > _LONGEST:
+                raise ValueError
+            return _spelled_date(self._year_first(text, name))
+        except (ValueError, OverflowError):
+            raise BadRow(f"{name} is {shown(text)}; write a number, or a date such as 2024-01-31 14:05:09.25") from None
+
+    def _year_first(self, text: str, name: str) -> str:
+        date = _DATE.fullmatch(text)
+        if not date:
+            return text
+        first, second, third, rest = date.groups("")
+        order = "ymd" if len(first) == 4 else self.date_order
+        if not order:
+            if len(third) == 4 and int(first) == int(second):
+                order = "dmy"
+            elif max(int(first), int(second)) > 12 and (len(third) == 4 or "-" not in text[:8]):
+                order = self.date_order = "dmy" if int(first) > 12 else "mdy"
+            else:
+                raise BadRow(
+                    f"{name} is {shown(text)}, whose day and month may be either way round; "
+                    "set data.date_order to dmy, mdy or ymd"
+                )
+        parts = dict(zip(order, map(int, (first, second, third)), strict=True))
+        day = datetime(parts["y"] + (2000 if parts["y"] < 100 else 0), parts["m"], parts["d"])
+        return f"{day.date()} {rest}"
+
+
+def _bare(text: str) -> str:
+    """Without padding, spaces between thousands, and the marks with which a spreadsheet keeps a number as text."""
+    if len(text) > _LONGEST:
+        return ""
+    return _SPACERS.sub("", text.strip().lstrip("'=").strip('"')).replace("\u2212", "-")
+
+
+def _spelled_date(text: str) -> datetime:
+    from dateutil import parser
+
+    def zone(name: str | None, offset: int | None) -> int:
+        if offset is None and name:  # Abbreviations such as CST name several zones.
+            raise ValueError
+        return offset or 0
+
+    # The parser fills in what is missing, which two different defaults bring to light.
+    one, other = (parser.parse(text, default=datetime(2000 + n, n, n), tzinfos=zone) for n in (1, 3))
+    if one != other:
+        raise ValueError
+    return one
