@@ -9,7 +9,8 @@ from urllib.parse import urlsplit
 import pytest
 
 from tokenrig.errors import TokenrigError
-from tokenrig.load.preflight import inspect_server
+from tokenrig.load.preflight import check_context, inspect_server
+from tokenrig.workload.conversation import Longest
 from tokenrig.plan.schema import Plan
 
 
@@ -96,7 +97,9 @@ def inspect(monkeypatch):
 
     def run(url, longest=None, tokenizer=None, notify=lambda text: None, **target):
         plan = Plan.model_validate({"target": {"url": url, **target}, "workload": {"tokenizer": tokenizer}})
-        return inspect_server(plan, plan.target.url, salt="s", longest_request=longest, notify=notify)
+        server = inspect_server(plan, plan.target.url, salt="s", notify=notify)
+        check_context(server, longest and Longest(longest))
+        return server
 
     return run
 

@@ -3,13 +3,13 @@ from dataclasses import dataclass
 from support.servers import STREAM_END, STREAM_HEAD, chunk, event, json_response
 from support.worker import work
 
-from tokenrig.workload.conversation import Call, Message, ReplyTo
+from tokenrig.workload.conversation import Call, Message, ReplyTo, Source
 
 THOUGHT = b'data: {"choices":[{"index":0,"delta":{"reasoning_content":"hm"}}]}\n\n'
 
 
 @dataclass
-class Graph:
+class Graph(Source):
     """Each call is (text, the calls that it follows, its pause), and carries their replies."""
 
     calls: list

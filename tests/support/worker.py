@@ -17,7 +17,7 @@ from tokenrig.workload.schedule import make_schedule
 def work(url, source, load, clock_type=Clock):
     """The records of one stage, with user stamps and otherwise default settings."""
     plan = read_plan({"target": {"url": url}, "load": load})
-    server = inspect_server(plan, url, salt="salt", longest_request=None, notify=print)
+    server = inspect_server(plan, url, salt="salt", notify=print)
     ours, theirs = socket.socketpair()
     channel, epoch_ns, give_up = Channel(ours), time.monotonic_ns(), time.monotonic() + 60
 

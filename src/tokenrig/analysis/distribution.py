@@ -21,6 +21,15 @@ def to_ms(nanoseconds: float) -> float:
     return round(float(nanoseconds) / 1e6, 6)
 
 
+def total(counts: Floats) -> int | None:
+    """A sum that lacks a term is unknown."""
+    return None if np.isnan(counts).any() else int(counts.sum())
+
+
+def ratio(amount: float | None, whole: float | None) -> float | None:
+    return amount / whole if amount is not None and whole else None
+
+
 def describe(samples: Floats) -> Figures:
     """Exact figures. NaN marks a request that has no such sample."""
     known = samples[~np.isnan(samples)]

@@ -4,17 +4,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tokenrig.analysis.cache import USUAL_TEMPLATE_TOKENS, cache_findings
 from tokenrig.analysis.distribution import Figures
+from tokenrig.analysis.metrics import is_open_loop
 from tokenrig.analysis.samples import DEADLINE, Samples
-from tokenrig.analysis.validity import cap_was_reached
+from tokenrig.analysis.validity import cap_was_reached, never_begun
 from tokenrig.record.model import Finding, Manifest
 
 _SHORT_SHARE = 0.9
-_USUAL_TEMPLATE_TOKENS = 64
 _EXACT_PROMPT_SLACK = 0.02
 _ESTIMATED_PROMPT_SLACK = 0.15
-_CACHE_BLOCK_TOKENS = 16
-_CACHED_SHARE = 0.01
+_TURN_MARKER_TOKENS = 16
 _CLUMPED_GAP_MS = 0.1
 
 
@@ -24,10 +24,10 @@ def observations(manifest: Manifest, samples: Samples, figures: Figures, valid: 
         *_short_replies(samples),
         *_prompt_length(manifest, samples),
         *_token_counts(figures),
-        *_warm_cache(manifest, samples),
+        *cache_findings(manifest, samples, figures),
         # A client that reads late makes clumps of its own, and leaves slots empty.
         *(_clumped_tokens(figures) if valid else ()),
-        *(_concurrency(figures) if valid else ()),
+        *(_concurrency(samples, figures) if valid else ()),
     ]
 
 
@@ -61,18 +61,25 @@ def _short_replies(samples: Samples) -> Iterator[Finding]:
 def _prompt_length(manifest: Manifest, samples: Samples) -> Iterator[Finding]:
     counted, wanted = samples.succeeded["input_tokens"], samples.succeeded["requested_input_tokens"]
     known = ~np.isnan(counted + wanted)
-    if not (known.any() and samples.sources["input"]["server"]):
+    if not (known.any() and samples.sources["input"]["server"]) or manifest.client.get("has_media"):
         return
     got, asked = counted[known].mean(), wanted[known].mean()
     estimated = manifest.client.get("prompt_lengths") == "estimated"
     slack = max(2, asked * (_ESTIMATED_PROMPT_SLACK if estimated else _EXACT_PROMPT_SLACK))
-    template = max(_USUAL_TEMPLATE_TOKENS, manifest.client.get("template_tokens") or 0)
+    template = max(USUAL_TEMPLATE_TOKENS, manifest.client.get("template_tokens") or 0)
+    # Each earlier turn adds markers of its own, and a live reply that may be shorter than was asked for.
+    slack += float((samples.succeeded["call"] * (_TURN_MARKER_TOKENS + _shortfall(samples))).mean())
     if not -slack <= got - asked <= slack + template:
         yield Finding(
             "prompt_length",
             f"The server counted {got:,.0f} prompt tokens on average, where {asked:,.0f} were requested.",
             "Give the served model's own tokenizer (--tokenizer), and check that the server does not truncate prompts.",
         )
+
+
+def _shortfall(samples: Samples) -> float:
+    missing = samples.succeeded["requested_output_tokens"] - samples.succeeded["output_tokens"]
+    return float(np.abs(np.nan_to_num(missing)).mean())
 
 
 def _token_counts(figures: Figures) -> Iterator[Finding]:
@@ -97,19 +104,6 @@ def _token_counts(figures: Figures) -> Iterator[Finding]:
         )
 
 
-def _warm_cache(manifest: Manifest, samples: Samples) -> Iterator[Finding]:
-    cached = np.nan_to_num(samples.succeeded["cached_tokens"])
-    template = manifest.client.get("template_tokens")
-    expected = (_USUAL_TEMPLATE_TOKENS if template is None else template) + _CACHE_BLOCK_TOKENS
-    prompts = np.fmax(samples.succeeded["input_tokens"], cached).sum()
-    if np.maximum(cached - expected, 0).sum() > _CACHED_SHARE * prompts:
-        yield Finding(
-            "warm_cache",
-            f"The prefix cache served {cached.sum() / prompts:.0%} of prompt tokens, in a workload meant to be cold.",
-            "TTFT and throughput look better than they are. Leave out --salt, or clear the server's prefix cache.",
-        )
-
-
 def _clumped_tokens(figures: Figures) -> Iterator[Finding]:
     gaps = figures["itl_ms"]
     if gaps["count"] < 3 * figures["ttft_ms"]["count"] or not gaps["count"] or gaps["p50"] >= _CLUMPED_GAP_MS:
@@ -125,20 +119,20 @@ def _clumped_tokens(figures: Figures) -> Iterator[Finding]:
         )
 
 
-def _concurrency(figures: Figures) -> Iterator[Finding]:
+def _concurrency(samples: Samples, figures: Figures) -> Iterator[Finding]:
     wanted, peak = figures["load"].get("concurrency"), figures["achieved"]["peak_concurrency"]
     requests = figures["requests"]
     if not (wanted and peak and figures["complete"]):
         return
-    if "rate" in figures["load"]:
-        if requests["unsent"] and cap_was_reached(figures):
+    if is_open_loop(figures["load"]):
+        if (held := never_begun(samples, figures)) and cap_was_reached(samples, figures):
             yield Finding(
                 "held_back",
-                f"The cap of {wanted:,} kept {requests['unsent']:,} of {requests['scheduled']:,} requests "
+                f"The cap of {wanted:,} kept {held:,} of {requests['scheduled']:,} requests "
                 "from being sent before the deadline.",
                 "The server cannot serve this rate within the cap. Lower the rate or raise the cap.",
             )
-    elif peak < wanted:
+    elif peak < wanted and "conversations" not in figures:
         few = requests["scheduled"] < wanted
         yield Finding(
             "concurrency_not_reached",

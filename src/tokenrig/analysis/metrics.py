@@ -4,15 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from tokenrig.analysis.distribution import Figures, Floats, describe, to_ms
+from tokenrig.analysis.breakdown import breakdowns, cache_shares
+from tokenrig.analysis.distribution import Figures, describe, ratio, to_ms, total
 from tokenrig.analysis.samples import Samples
 from tokenrig.record.model import StageRecord
 
-_LOAD_KEYS = ("rate", "concurrency")
+_LOAD_KEYS = ("rate", "speedup", "concurrency")
 
 
 def load_of(described: dict[str, Any]) -> dict[str, Any]:
     return {key: described[key] for key in _LOAD_KEYS if described.get(key) is not None}
+
+
+def is_open_loop(load: dict[str, Any]) -> bool:
+    return bool(load.get("rate") or load.get("speedup"))
 
 
 def measure(stage: StageRecord, samples: Samples) -> Figures:
@@ -21,16 +26,15 @@ def measure(stage: StageRecord, samples: Samples) -> Figures:
     succeeded, failed = counts["requests"]["succeeded"], counts["requests"]["failed"]
     seconds = _duration_s(stage, samples, complete)
     ok = samples.succeeded
-    inputs, outputs, cached = (_total(ok[f"{name}_tokens"]) for name in ("input", "output", "cached"))
-    cached = cached if succeeded else None
-    cut = _total(samples.cut["output_tokens"])
+    inputs, outputs = total(ok["input_tokens"]), total(ok["output_tokens"])
+    cut = total(samples.cut["output_tokens"])
     return {
         "load": load_of(stage.load),
         "shape": {key: value for key, value in stage.load.items() if key not in _LOAD_KEYS},
         "complete": complete,
         "duration_s": seconds,
         **counts,
-        "error_rate": _ratio(failed, succeeded + failed),
+        "error_rate": ratio(failed, succeeded + failed),
         "ttft_ms": describe(ok["ttft"]),
         "ttfa_ms": describe(ok["ttfa"]),
         "itl_ms": samples.gaps.describe(),
@@ -40,18 +44,18 @@ def measure(stage: StageRecord, samples: Samples) -> Figures:
         "input_tokens": inputs,
         "output_tokens": outputs,
         "cut_output_tokens": cut,
-        "requested_input_tokens": _total(ok["requested_input_tokens"]),
-        "requested_output_tokens": _total(ok["requested_output_tokens"]),
-        "cached_tokens": cached,
-        "cached_share": _ratio(cached, inputs),
+        "requested_input_tokens": total(ok["requested_input_tokens"]),
+        "requested_output_tokens": total(ok["requested_output_tokens"]),
+        **cache_shares(ok),
         "token_sources": {side: dict(sources) for side, sources in samples.sources.items()},
-        "requests_per_s": _ratio(succeeded, seconds),
-        "input_tokens_per_s": _ratio(inputs, seconds),
-        "output_tokens_per_s": None if outputs is None or cut is None else _ratio(outputs + cut, seconds),
+        "requests_per_s": ratio(succeeded, seconds),
+        "input_tokens_per_s": ratio(inputs, seconds),
+        "output_tokens_per_s": None if outputs is None or cut is None else ratio(outputs + cut, seconds),
         "achieved": _achieved(stage, samples, seconds),
         "new_connections": samples.new_connections,
         "client": _client(stage, seconds),
         "timing_error_ms": samples.errors.describe()["p99"],
+        **breakdowns(samples, seconds),
     }
 
 
@@ -71,17 +75,11 @@ def count_requests(stage: StageRecord, samples: Samples) -> Figures:
     }
 
 
-def _total(counts: Floats) -> int | None:
-    return None if np.isnan(counts).any() else int(counts.sum())
-
-
-def _ratio(amount: float | None, whole: float | None) -> float | None:
-    return amount / whole if amount is not None and whole else None
-
-
 def _duration_s(stage: StageRecord, samples: Samples, complete: bool) -> float | None:
     seconds = float(np.nanmax(samples.sent["end_ns"], initial=stage.start_ns) - stage.start_ns) / 1e9
-    ended_by_count = samples.sent["end_ns"].size >= (stage.load.get("requests") or np.inf)
+    begun = samples.every["conversation"].max(initial=-1) + 1
+    ended_by_count = samples.sent["end_ns"].size >= stage.load.get("requests", np.inf)
+    ended_by_count |= begun >= stage.load.get("conversations", np.inf)
     if complete and stage.load.get("rate") and not ended_by_count:
         seconds = max(seconds, float(stage.load.get("duration") or 0))
     return seconds or None
@@ -90,16 +88,16 @@ def _duration_s(stage: StageRecord, samples: Samples, complete: bool) -> float |
 def _achieved(stage: StageRecord, samples: Samples, seconds: float | None) -> Figures:
     starts, ends = samples.sent["start_ns"], samples.sent["end_ns"]
     arrivals = starts[(samples.sent["call"] == 0) & ~np.isnan(starts)]
-    if not stage.load.get("rate"):
-        rate = _ratio(arrivals.size, seconds)
+    if not is_open_loop(stage.load):
+        rate = ratio(arrivals.size, seconds)
     else:
-        rate = _ratio(arrivals.size - 1, float(np.ptp(arrivals)) / 1e9) if arrivals.size else None
+        rate = ratio(arrivals.size - 1, float(np.ptp(arrivals)) / 1e9) if arrivals.size else None
     timed = ends >= starts
     starts, ends = np.sort(starts[timed]), np.sort(ends[timed])
     in_flight = np.arange(1, starts.size + 1) - np.searchsorted(ends, starts, side="right")
     return {
         "rate": rate,
-        "mean_concurrency": _ratio(float((ends - starts).sum()) / 1e9, seconds),
+        "mean_concurrency": ratio(float((ends - starts).sum()) / 1e9, seconds),
         "peak_concurrency": int(in_flight.max()) if starts.size else None,
     }
 
@@ -110,6 +108,6 @@ def _client(stage: StageRecord, seconds: float | None) -> Figures:
     wall_s = seconds if stage.end_ns is None else (stage.end_ns - stage.start_ns) / 1e9
     return {
         "workers": len(stage.workers),
-        "cpu_share": _ratio(max(worker.cpu_s for worker in stage.workers), wall_s),
+        "cpu_share": ratio(max(worker.cpu_s for worker in stage.workers), wall_s),
         "longest_stall_ms": to_ms(max(worker.longest_stall_ns for worker in stage.workers)),
     }

@@ -14,10 +14,14 @@ DEADLINE = "deadline"
 CLIENT_RESOURCES = "client_resources"
 
 _OF_SENT = ("call", "due_ns", "start_ns", "end_ns", "send_lag_ns")
+_OF_EVERY = ("conversation", "call", "origin_ns", "last_ns")
+_GROUPS = ("workload", "model")
 _TOKENS = ("input_tokens", "output_tokens", "cached_tokens", "requested_input_tokens", "requested_output_tokens")
-_TIMES = ("origin_ns", "first_answer_ns", "last_ns", "event_ns", "first_error_ns", "error_ns")
+_TIMES = ("first_answer_ns", "event_ns", "first_error_ns", "error_ns")
 _LABELS = ("status", "kind", "message", "input_source", "output_source", "new_connection")
-COLUMNS = (*_OF_SENT, *_TOKENS, "hidden_tokens", *_TIMES, *_LABELS)
+COLUMNS = tuple(
+    dict.fromkeys((*_OF_SENT, *_OF_EVERY, *_GROUPS, *_TOKENS, "hidden_tokens", "shared_tokens", *_TIMES, *_LABELS))
+)
 
 Mask = NDArray[np.bool_]
 Integers = NDArray[np.int64]
@@ -46,7 +50,9 @@ class Samples:
         self.cancellations: dict[str, dict[str, Any]] = {}
         self.sources: dict[str, Counter[str]] = {"input": Counter(), "output": Counter()}
         self.new_connections = 0
-        self.sent, self.succeeded, self.cut = Columns(), Columns(), Columns()
+        self.held_back = 0  # requests that waited for a cap
+        self.labels: dict[str, dict[str, int]] = {name: {} for name in _GROUPS}  # the code of each name in a column
+        self.every, self.sent, self.succeeded, self.cut = Columns(), Columns(), Columns(), Columns()
         self.gaps = Pool()
         self.errors, self.later_errors = Pool(), Pool()  # timing-error bounds: of all events, and of all but the first
         for batch in batches:
@@ -60,7 +66,12 @@ class Samples:
         self.new_connections += int(_values(batch, "new_connection")[sent].sum())
         for side, sources in self.sources.items():
             sources.update(source or "unknown" for source in _values(batch, f"{side}_source")[succeeded])
-        self.succeeded.add(succeeded, **{name: _numbers(batch, name) for name in _TOKENS})
+        self.held_back += int((_numbers(batch, "origin_ns") < _numbers(batch, "start_ns")).sum())
+        groups = {name: self._codes(batch, name) for name in _GROUPS}
+        outcomes = {name: (status == name).astype(np.float64) for name in ("succeeded", "failed")}
+        self.every.add(sent | ~sent, **groups, **outcomes, **{name: _numbers(batch, name) for name in _OF_EVERY})
+        own = (*_TOKENS, "shared_tokens", "call")
+        self.succeeded.add(succeeded, **groups, **{name: _numbers(batch, name) for name in own})
         events = self._add_timings(batch, succeeded)
         if not succeeded.all():
             kinds, messages = _values(batch, "kind"), _values(batch, "message")
@@ -71,6 +82,12 @@ class Samples:
             tokens = _numbers(batch, "output_tokens")
             delivered = np.where(np.isnan(tokens) & (events == 0), 0.0, tokens)
             self.cut.add((status == "cancelled") & (kinds == DEADLINE), output_tokens=delivered)
+
+    def _codes(self, batch: pa.RecordBatch, name: str) -> Floats:
+        if batch[name].null_count == len(batch):
+            return np.full(len(batch), np.nan)
+        codes = self.labels[name]
+        return np.array([codes.setdefault(label, len(codes)) if label else np.nan for label in _values(batch, name)])
 
     def _add_timings(self, batch: pa.RecordBatch, succeeded: Mask) -> Integers:
         """Returns each request's number of events."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tokenrig.analysis.distribution import Figures, describe, to_ms
+from tokenrig.analysis.metrics import is_open_loop
 from tokenrig.analysis.samples import CLIENT_RESOURCES, Samples
 from tokenrig.record.model import Finding, Manifest, StageRecord
 
@@ -28,9 +29,18 @@ def distortions(manifest: Manifest, stage: StageRecord, samples: Samples, figure
     ]
 
 
-def cap_was_reached(figures: Figures) -> bool:
+def cap_was_reached(samples: Samples, figures: Figures) -> bool:
     cap = figures["load"].get("concurrency")
-    return cap is not None and (figures["achieved"]["peak_concurrency"] or 0) >= cap
+    # A conversation holds its slot through a pause, when it has no request in flight.
+    pauses = "conversations" in figures
+    return cap is not None and bool(
+        samples.held_back or pauses or (figures["achieved"]["peak_concurrency"] or 0) >= cap
+    )
+
+
+def never_begun(samples: Samples, figures: Figures) -> int:
+    """Requests of conversations that did not start, as opposed to later turns that were left out."""
+    return int(figures["requests"]["unsent"] - samples.statuses["unsent"])
 
 
 def _relief(manifest: Manifest, figures: Figures) -> str:
@@ -75,20 +85,21 @@ def _broken_client(manifest: Manifest, stage: StageRecord, figures: Figures) -> 
 
 
 def _rate_not_offered(samples: Samples, stage: StageRecord, figures: Figures, relief: str) -> Iterator[Finding]:
-    if not (rate := figures["load"].get("rate")):
+    if not is_open_loop(figures["load"]):
         return
-    unsent, scheduled = figures["requests"]["unsent"], figures["requests"]["scheduled"]
+    unsent, scheduled = never_begun(samples, figures), figures["requests"]["scheduled"]
     # Send lag leaves out the wait for a cap, so this is how far the client alone stretched the schedule.
     due = samples.sent["due_ns"][samples.sent["call"] == 0] - stage.start_ns
     ready = due + np.nan_to_num(samples.sent["send_lag_ns"][samples.sent["call"] == 0])
     planned_ms, taken_ms = to_ms(np.nanmax(due, initial=0)), to_ms(np.nanmax(ready, initial=0))
-    if figures["complete"] and not cap_was_reached(figures) and unsent > max(1, _UNSENT_SHARE * scheduled):
+    if figures["complete"] and not cap_was_reached(samples, figures) and unsent > max(1, _UNSENT_SHARE * scheduled):
         evidence = f"{unsent:,} of {scheduled:,} requests were never sent"
     elif _material(taken_ms - planned_ms, _BEHIND_SCHEDULE_MS, planned_ms):
         evidence = f"it took {taken_ms / 1000:,.2f} s to send what was due in {planned_ms / 1000:,.2f} s"
     else:
         return
-    yield Finding("rate_not_offered", f"The client could not offer {rate:g} requests/s: {evidence}.", relief)
+    load = f"{rate:g} requests/s" if (rate := figures["load"].get("rate")) else "the trace's load"
+    yield Finding("rate_not_offered", f"The client could not offer {load}: {evidence}.", relief)
 
 
 def _late_sends(figures: Figures, relief: str) -> Iterator[Finding]:

@@ -16,6 +16,7 @@ from tokenrig.version import __version__
 # Each is the module of that name in this package, imported only when it is used.
 COMMANDS = {
     "run": "Load a server and measure it.",
+    "workload": "Describe what would be sent, with no server.",
     "report": "Redo the summary of saved runs, partial ones too.",
     "sim": "Serve the simulated engine.",
 }

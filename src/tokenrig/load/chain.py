@@ -1,20 +1,30 @@
 """A conversation under way: which calls wait for which, and the replies that later ones carry."""
 
+import hashlib
 from collections import deque
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import msgspec
 
 from tokenrig.load.messages import Job
 from tokenrig.wire.apis import APIS
-from tokenrig.wire.http import frame
+from tokenrig.wire.http import frame, header_lines
 from tokenrig.wire.reply import Reply
 from tokenrig.wire.request import Request
-from tokenrig.workload.conversation import Conversation, Message, ReplyTo
+from tokenrig.workload.conversation import Call, Conversation
+from tokenrig.workload.render import Answer, write_ids, write_messages
 from tokenrig.workload.schedule import Schedule
+from tokenrig.workload.text import Writer
 
 _MOST_PREPARED_BYTES = 32 << 20
+
+
+def build_request(call: Call, model: str, writer: Writer, answers: Mapping[int, Answer]) -> Request:
+    if call.token_ids:
+        return Request(call.model or model, [], call.output_tokens, write_ids(call, writer), call.body or {})
+    return Request(
+        call.model or model, write_messages(call, writer, answers), call.output_tokens, None, call.body or {}
+    )
 
 
 class Chain:
@@ -25,12 +35,12 @@ class Chain:
         self.calls = calls
         self.open = len(calls)  # calls whose responses have not ended
         self.waiting = {number: set(call.after) for number, call in enumerate(calls) if call.after}
-        self.replies: dict[int, dict[str, Any]] = {}
+        self.replies: dict[int, Answer] = {}
         self.first_request: bytes | None = None
 
     def succeeded(self, number: int, reply: Reply) -> list[int]:
-        """Keep the answer, without its reasoning. Returns the calls that now wait for nothing."""
-        self.replies[number] = {"role": "assistant", "content": reply.text}
+        """Returns the calls that now wait for nothing."""
+        self.replies[number] = Answer(reply.text, reply.tool_calls)
         for awaited in self.waiting.values():
             awaited.discard(number)
         return self._remove([later for later, awaited in self.waiting.items() if not awaited])
@@ -54,6 +64,7 @@ class Supply:
 
     def __init__(self, job: Job, schedule: Schedule, head: bytes, foreseen: range, depth: int) -> None:
         self._job, self._schedule, self._head, self._depth = job, schedule, head, depth
+        self._name = hashlib.blake2b(f"{job.writer.salt}/{schedule.stage}".encode(), digest_size=6).hexdigest()
         self._api = APIS[job.route.api]
         self._foreseen: Iterator[int] = iter(foreseen)
         self._prepared: deque[Chain] = deque()
@@ -83,18 +94,11 @@ class Supply:
         if number == 0 and chain.first_request:
             data, chain.first_request = chain.first_request, None
             return data
-        call, route = chain.calls[number], self._job.route
-        messages = [
-            chain.replies[message.call] if isinstance(message, ReplyTo) else self._written(message)
-            for message in call.messages
-        ]
-        body = self._api.body(Request(route.model, messages, call.output_tokens), route.options)
-        return frame(self._head, msgspec.json.encode(body))
+        route, writer, head = self._job.route, self._job.writer, self._head
+        request = build_request(chain.calls[number], route.model, writer, chain.replies)
+        if route.conversation_header:
+            head += header_lines({route.conversation_header: f"{self._name}-{chain.index}"})
+        return frame(head, msgspec.json.encode(self._api.body(request, route.options)))
 
     def _chain(self, index: int) -> Chain:
         return Chain(index, self._schedule.conversation(self._job.source, index))
-
-    def _written(self, message: Message) -> dict[str, Any]:
-        write = self._job.writer.text
-        texts = [part if isinstance(part, str) else write(part.key, part.tokens) for part in message.parts]
-        return {"role": message.role, "content": " ".join(texts)}

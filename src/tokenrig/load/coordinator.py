@@ -15,6 +15,7 @@ from tokenrig.plan.secrets import HIDDEN, scrub
 from tokenrig.record.model import RunEnd, StageRecord, WorkerHealth
 from tokenrig.record.progress import View
 from tokenrig.record.writer import RunWriter
+from tokenrig.workload.reuse import Reuse
 from tokenrig.workload.schedule import Schedule
 from tokenrig.workload.tokenizer import Tokenizer
 
@@ -33,6 +34,7 @@ class Coordinator:
     writer: RunWriter
     view: View
     vigil: Vigil
+    reuse: Reuse
     tokenizer: Tokenizer | None
     secrets: tuple[str, ...]
     outside_reason: Callable[[], RunEnd | None]  # a signal, or a deployment that crashed
@@ -117,6 +119,8 @@ class Coordinator:
                 report.records[position].output_tokens = tokens
                 report.records[position].output_source = "tokenizer"
         for record in report.records:
+            if record.status == "succeeded":
+                record.shared_tokens = self.reuse.shared_tokens(record.stage, record.conversation, record.call)
             if record.message:
                 record.message = _without_cut_secret(scrub(record.message, self.secrets), self.secrets)
         now = self.clock.now()

@@ -3,6 +3,7 @@
 from tokenrig.load.chain import Chain
 from tokenrig.load.clock import Clock
 from tokenrig.load.connection import Broken, Connection
+from tokenrig.load.pacing import NEVER
 from tokenrig.load.route import Route
 from tokenrig.record.model import RequestRecord
 from tokenrig.wire.apis import APIS
@@ -18,6 +19,7 @@ class Exchange:
         "_decoder",
         "_reads",
         "broken",
+        "cancel_ns",
         "chain",
         "connection",
         "decoded_ns",
@@ -34,6 +36,7 @@ class Exchange:
         self.broken: Broken | None = None
         self.output_ns = 0  # the latest output that was decoded, or the start
         self.decoded_ns = 0
+        self.cancel_ns = NEVER
         self._decoder: ReplyDecoder | None = None
         self._reads: tuple[list[bytes], list[bytes], dict[int, int]] | None = None
 
@@ -46,6 +49,8 @@ class Exchange:
         record.start_ns = self.output_ns = self.decoded_ns = at
         record.origin_ns = at if free_ns == record.due_ns else record.due_ns
         record.send_lag_ns = max(0, at - free_ns)
+        if (patience_s := self.chain.calls[record.call].cancel_after_s) is not None:
+            self.cancel_ns = at + round(patience_s * 1e9)
 
     def collect(self, route: Route) -> None:
         """Take over what the connection has read, which frees it for another request. Decoding can wait."""

@@ -40,7 +40,7 @@ class StageLoop:
         self, job: Job, schedule: Schedule, ledger: Ledger, dialer: Dialer, poller: Poller, clock: Clock
     ) -> None:
         self._clock, self._poller, self._kernel_stamps = clock, poller, job.kernel_stamps
-        self._pacer = pacer = make_pacer(schedule, job.worker, job.workers, ledger)
+        self._pacer = pacer = make_pacer(schedule, job.source, job.worker, job.workers, ledger)
         self._pool = Pool(dialer, poller, clock)
         self._supply = Supply(job, schedule, dialer.head, pacer.foreseen, max(pacer.slots, 64))
         self._traffic = Traffic(job, schedule, clock, self._pool, pacer, self._supply)

@@ -2,15 +2,19 @@
 
 import heapq
 import math
+from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple, Protocol
 
 from tokenrig.load.ledger import FREED_AT, IN_FLIGHT, NEXT, Ledger
+from tokenrig.workload.conversation import Source
 from tokenrig.workload.schedule import Schedule
 
 NEVER = 2**62
 # Another worker's freed slot is that worker's to refill, so looking again is only for balance and for the end.
 _LOOK_AGAIN_NS = 5_000_000
+# Traces have coarse times, so their requests come in bursts.
+_REPLAY_SPARES = 48
 # A request that was due before the deadline may be this late after it; any later, and it stays unsent.
 _DEADLINE_GRACE_NS = 1_000_000_000
 
@@ -33,14 +37,17 @@ class Pacer(Protocol):
     def release(self, at: int) -> None: ...
 
 
-def make_pacer(schedule: Schedule, worker: int, workers: int, ledger: Ledger) -> Pacer:
-    if schedule.rate is None:
+def make_pacer(schedule: Schedule, source: Source, worker: int, workers: int, ledger: Ledger) -> Pacer:
+    if not (schedule.rate or schedule.speedup):
         return ClosedLoop(schedule, worker, workers, ledger)
-    return CappedLoop(schedule, workers, ledger) if schedule.concurrency else OpenLoop(schedule, worker, workers)
+    times = schedule.due_times(source)
+    if schedule.concurrency:
+        return CappedLoop(schedule, times, workers, ledger)
+    return OpenLoop(schedule, times, worker, workers)
 
 
 def _spares(schedule: Schedule, workers: int) -> int:
-    return min(512, 4 + math.ceil((schedule.rate or 0) / workers / 10))
+    return min(512, 4 + math.ceil(schedule.rate / workers / 10)) if schedule.rate else _REPLAY_SPARES
 
 
 class ClosedLoop:
@@ -77,9 +84,9 @@ class ClosedLoop:
 class OpenLoop:
     """Nothing that the server does changes these times, so they are divided among the workers in advance."""
 
-    def __init__(self, schedule: Schedule, worker: int, workers: int) -> None:
+    def __init__(self, schedule: Schedule, times: Iterator[int], worker: int, workers: int) -> None:
         self.foreseen = range(worker, schedule.conversations, workers)
-        self._times = islice(schedule.due_times(), worker, None, workers)
+        self._times = islice(times, worker, None, workers)
         self._index, self._step = worker, workers
         self._too_late = (schedule.duration_ns or NEVER) + _DEADLINE_GRACE_NS
         self.slots, self.spares = 0, _spares(schedule, workers)
@@ -100,9 +107,9 @@ class OpenLoop:
 class CappedLoop:
     """One queue for all workers: its head goes to whichever finds it due while the count in flight is under the cap."""
 
-    def __init__(self, schedule: Schedule, workers: int, ledger: Ledger) -> None:
-        self._times = schedule.due_times()
-        self._index, self._due = 0, next(self._times)
+    def __init__(self, schedule: Schedule, times: Iterator[int], workers: int, ledger: Ledger) -> None:
+        self._times = times
+        self._index, self._due = 0, next(times, 0)
         self._ledger, self._cap, self._deadline = ledger, schedule.concurrency or 1, schedule.duration_ns or NEVER
         self.slots, self.spares = 0, min(_spares(schedule, workers), self._cap)
         self.foreseen = range(schedule.conversations if workers == 1 else 0)

@@ -22,6 +22,7 @@ class Route:
     keep_alive: bool
     timeout: float | None
     stall_timeout: float
+    conversation_header: str | None = None
     server_hangs_up: bool = False  # after each reply, so that every request needs a fresh connection
 
 

@@ -10,6 +10,7 @@ from tokenrig.plan.load import Stage
 # Small enough that a worker is lightly loaded even when each stream is very fast.
 _STREAMS_PER_WORKER = 64
 _RATE_PER_WORKER = 10
+_REPLAY_RATE = 40  # a guess, since the workers start before the trace is read
 _MOST_BY_DEFAULT = 16
 _OWN_FILES = 32
 
@@ -17,7 +18,9 @@ _OWN_FILES = 32
 def default_workers(stages: Sequence[Stage], cpus: int) -> int:
     """As many as the load can use, with one CPU left for the coordinator."""
     wanted = max(
-        stage.concurrency / _STREAMS_PER_WORKER if stage.concurrency else (stage.rate or 1) / _RATE_PER_WORKER
+        stage.concurrency / _STREAMS_PER_WORKER
+        if stage.concurrency
+        else (stage.rate or _REPLAY_RATE) / _RATE_PER_WORKER
         for stage in stages
     )
     return max(1, min(math.ceil(wanted), cpus - 1, _MOST_BY_DEFAULT))

@@ -131,7 +131,9 @@ class Traffic:
             self.decode(exchange, now)
         if exchange.connection is None:
             return
-        if now - (exchange.record.start_ns or 0) >= self._timeout_ns:
+        if now >= exchange.cancel_ns:
+            self.end(exchange, Cancelled("planned", "cancelled as the workload asks"))
+        elif now - (exchange.record.start_ns or 0) >= self._timeout_ns:
             self.end(exchange, Broken("timeout", f"not finished after {self._route.timeout:g} s (--timeout)"))
         elif now - exchange.output_ns >= self._stall_ns:
             self.end(exchange, Broken("stall", f"no output for {self._route.stall_timeout:g} s (--stall-timeout)"))
@@ -192,18 +194,18 @@ class Traffic:
 
     def _plan_visit(self, exchange: Exchange, now: int) -> None:
         limits = (exchange.record.start_ns or 0) + self._timeout_ns, exchange.output_ns + self._stall_ns
-        heapq.heappush(self._visits, (min(now + _VISIT_NS, *limits), next(self._order), exchange))
+        heapq.heappush(self._visits, (min(now + _VISIT_NS, exchange.cancel_ns, *limits), next(self._order), exchange))
 
     def _continue(self, chain: Chain, record: RequestRecord, reply: Reply | None) -> None:
         if reply and record.status == "succeeded":
             for number in chain.succeeded(record.call, reply):
                 self._pause(chain, number, record.end_ns or 0)
         else:
-            kind = record.kind if record.status == "cancelled" else None
+            kind = self._stopped if record.status == "cancelled" else None
             self._leave_unsent(chain, chain.failed(record.call), kind or "dependency", record.end_ns or 0)
 
     def _pause(self, chain: Chain, number: int, from_ns: int) -> None:
-        due = from_ns + round(chain.calls[number].pause_s * 1e9)
+        due = from_ns + round(chain.calls[number].pause_s * 1e9 / (self._schedule.speedup or 1))
         if self._stopped:
             self._abandon(chain, number, self._stopped)
         else:
@@ -241,4 +243,6 @@ class Traffic:
             "unsent",
             requested_input_tokens=call.input_tokens,
             requested_output_tokens=call.output_tokens,
+            workload=call.workload,
+            model=call.model,
         )

@@ -19,6 +19,7 @@ from tokenrig.plan.values import (
 
 DEFAULT_CONCURRENCY = (1, 8)
 DEFAULT_DURATION = 15.0
+_LENGTHS = ("requests", "conversations", "duration")
 _Listed = BeforeValidator(comma_list)
 
 
@@ -26,6 +27,7 @@ class _Shape(Section):
     """What a stage may set for itself, or take from `load`."""
 
     requests: Count | None = None
+    conversations: Count | None = None
     duration: Seconds | None = None
     arrival: Literal["constant", "poisson", "gamma"] | None = None
     burstiness: float | None = Field(None, ge=0.01, le=1000)
@@ -35,20 +37,23 @@ class _Shape(Section):
 
 
 class Stage(_Shape):
-    """With a rate it is an open loop, which `concurrency` caps. Without one it is a closed loop."""
+    """With a rate or a trace's own times, it is an open loop that `concurrency` caps. Else it is closed."""
 
     concurrency: Concurrency | None = None
     rate: Rate | None = None
+    speedup: Rate | None = None
 
     def described(self) -> dict[str, Any]:
         """The keys that differ from their defaults, the load itself first."""
         given = self.model_dump(exclude_defaults=True)
-        return {key: given.pop(key) for key in ("rate", "concurrency") if key in given} | given
+        return {key: given.pop(key) for key in ("rate", "speedup", "concurrency") if key in given} | given
 
 
 class Load(_Shape):
     concurrency: Annotated[list[Concurrency], Field(min_length=1, max_length=MAX_STAGES), _Listed] | None = None
     rate: Annotated[list[Rate], Field(min_length=1, max_length=MAX_STAGES), _Listed] | None = None
+    speedup: Annotated[list[Rate], Field(min_length=1, max_length=MAX_STAGES), _Listed] | None = None
+    reset_cache: bool = False
     stages: list[Stage] | None = Field(None, min_length=1, max_length=MAX_STAGES)
     warmup_requests: Whole = Field(0, ge=0, le=MAX_REQUESTS)
     warmup_duration: Pause = 0.0
@@ -57,32 +62,41 @@ class Load(_Shape):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.stages and (self.concurrency or self.rate):
-            raise ValueError("give either stages, or concurrency and rate; move these into the stages")
-        if len(self.concurrency or ()) > 1 and len(self.rate or ()) > 1:
-            raise ValueError("with a rate, concurrency is a cap, and only one of the two can be a list; use stages")
+        if self.stages and (self.concurrency or self.rate or self.speedup):
+            raise ValueError("give either stages, or concurrency, rate and speedup; move these into the stages")
+        if self.rate and self.speedup:
+            raise ValueError("a rate replaces a trace's own times, which speedup scales; give one of the two")
+        if len(self.concurrency or ()) > 1 and len(self.rate or self.speedup or ()) > 1:
+            raise ValueError("in an open loop concurrency is a cap, and only one of the two can be a list; use stages")
         stages = self.resolved_stages()
         if (self.arrival or self.burstiness) and not any(stage.rate for stage in stages):
             raise ValueError("arrival and burstiness shape an open loop; add a rate (--rate)")
         return self
 
-    def resolved_stages(self) -> list[Stage]:
+    @property
+    def is_given(self) -> bool:
+        return bool(self.stages or self.concurrency or self.rate or self.speedup)
+
+    def resolved_stages(self, timed: bool = False) -> list[Stage]:
+        """`timed` says that the workload is a trace with times, which is replayed unless another load is given."""
         if self.stages:
             return [self.stage(**stage.model_dump(exclude_unset=True)) for stage in self.stages]
+        caps = self.concurrency or (None,)
+        if self.speedup or (timed and not self.is_given):
+            return [self.stage(speedup=speedup, concurrency=cap) for speedup in self.speedup or [1.0] for cap in caps]
         if self.rate:
-            caps = self.concurrency or (None,)
             return [self.stage(rate=rate, concurrency=cap) for rate in self.rate for cap in caps]
         return [self.stage(concurrency=level) for level in self.concurrency or DEFAULT_CONCURRENCY]
 
     def stage(self, **own: Any) -> Stage:
         """A complete stage: its own keys, then this section's, then the defaults."""
         keys = {name: getattr(self, name) for name in _Shape.model_fields}
-        if own.get("requests") or own.get("duration"):
-            keys |= {"requests": None, "duration": None}
+        if any(map(own.get, _LENGTHS)):
+            keys |= dict.fromkeys(_LENGTHS)
         if not own.get("rate") or own.get("arrival"):
             keys |= {"arrival": None, "burstiness": None}
         keys |= own
-        if not (keys["requests"] or keys["duration"]):
+        if not (any(map(keys.get, _LENGTHS)) or keys.get("speedup")):
             keys["duration"] = DEFAULT_DURATION + keys["ramp"]
         if keys.get("rate") and not keys["arrival"]:
             keys["arrival"] = "gamma" if keys["burstiness"] else "poisson"
@@ -94,12 +108,14 @@ class Load(_Shape):
         if not (self.warmup_requests or self.warmup_duration):
             return None
         length = {"requests": self.warmup_requests or None, "duration": self.warmup_duration or None}
-        return like.model_copy(update=length | {"ramp": 0.0, "at_deadline": "wait"})
+        return like.model_copy(update=length | {"conversations": None, "ramp": 0.0, "at_deadline": "wait"})
 
 
 def _refuse_contradictions(stage: Stage) -> None:
-    if not (stage.rate or stage.concurrency):
-        raise ValueError("each stage needs a concurrency or a rate")
+    if not (stage.rate or stage.concurrency or stage.speedup):
+        raise ValueError("each stage needs a concurrency, a rate or a speedup")
+    if stage.speedup and (stage.rate or stage.ramp):
+        raise ValueError("a replay takes its times from the trace; remove the rate or the ramp")
     if stage.arrival and not stage.rate:
         raise ValueError("arrival shapes an open loop; give that stage a rate")
     if (stage.arrival == "gamma") != (stage.burstiness is not None):

@@ -5,8 +5,8 @@ from typing import Any
 
 from tokenrig.plan.values import one_or_many
 
-_LEVELS = ("load.stages", "load.concurrency", "load.rate")
-_LENGTHS = ("load.requests", "load.duration")
+_LEVELS = ("load.stages", "load.concurrency", "load.rate", "load.speedup")
+_LENGTHS = ("load.requests", "load.conversations", "load.duration")
 _REPLACES = {
     "target.url": ("deployment",),
     "deployment.engine": ("target.url",),
@@ -15,7 +15,9 @@ _REPLACES = {
     "load.stages": _LEVELS,
     "load.concurrency": _LEVELS,
     "load.rate": _LEVELS,
+    "load.speedup": _LEVELS,
     "load.requests": _LENGTHS,
+    "load.conversations": _LENGTHS,
     "load.duration": _LENGTHS,
     "load.burstiness": ("load.arrival",),
 }
@@ -40,7 +42,7 @@ def apply_overrides(data: dict[str, Any], overrides: Mapping[str, Any]) -> None:
 def _displaced(data: dict[str, Any], overrides: Mapping[str, Any]) -> list[str]:
     keys = [other for key in overrides for other in _REPLACES.get(key, ())]
     keys += [key for key in overrides if key.startswith("load.")]
-    if "load.concurrency" in overrides and "load.rate" not in overrides:
+    if {"load.concurrency", "load.speedup"} & overrides.keys() and "load.rate" not in overrides:
         keys += ["load.arrival", "load.burstiness"]
     if overrides.get("load.arrival", "gamma") != "gamma":
         keys.append("load.burstiness")

@@ -47,6 +47,9 @@ class RequestRecord(Struct, array_like=True, gc=False):
     output_source: Literal["server", "tokenizer"] | None = None
     finish_reason: str | None = None
     new_connection: bool = False
+    workload: str | None = None  # its name in a mix
+    model: str | None = None  # where it is not the target's
+    shared_tokens: int = 0  # leading prompt tokens that the workload had already sent, on purpose
 
 
 class WorkerHealth(Struct):

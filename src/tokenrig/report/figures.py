@@ -43,16 +43,20 @@ def latency(value_ms: float | None) -> str:
     return f"{figure(value_ms)} ms" if value_ms < 999.5 else f"{figure(value_ms / 1000)} s"
 
 
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
+
+
 def clock(seconds: float) -> str:
     minutes, whole = divmod(int(max(seconds, 0)), 60)
     return f"{minutes}:{whole:02}" if minutes < 60 else f"{minutes // 60}:{minutes % 60:02}:{whole:02}"
 
 
 def load_label(load: Mapping[str, Any]) -> str:
-    rate, concurrency = load.get("rate"), load.get("concurrency")
-    if not rate:
+    rate, speedup, concurrency = load.get("rate"), load.get("speedup"), load.get("concurrency")
+    if not (rate or speedup):
         return f"concurrency {concurrency}"
-    return f"rate {rate:g}/s" + (f", cap {concurrency}" if concurrency else "")
+    return (f"rate {rate:g}/s" if rate else f"replay x{speedup:g}") + (f", cap {concurrency}" if concurrency else "")
 
 
 def failure_counts(counts: Mapping[str, int]) -> str:

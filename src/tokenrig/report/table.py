@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenrig.plan.checks import SHARES, parse_check
+from tokenrig.report.breakdown import breakdown_blocks
 from tokenrig.report.figures import count, figure, latency, load_label, milliseconds
 from tokenrig.report.grid import grid
 from tokenrig.report.text import clean, styled, wrapped
@@ -26,6 +27,7 @@ def final_report(summary: Figures, folder: Path) -> str:
         list(_heading(summary)),
         _results(stages) if stages else [],
         _delivery(stages) if stages else [],
+        *breakdown_blocks(stages, WIDTH),
         _section("Requests that did not succeed", _unsuccessful(summary)),
         _section("Checks", _checks(stages)),
         _section("Findings", _findings(summary)),
@@ -65,7 +67,7 @@ def _heading(summary: Figures) -> Iterator[str]:
 
 def _loads(stages: list[Figures]) -> dict[str, list[str]]:
     columns = {"#": [str(number) for number in range(1, len(stages) + 1)]}
-    for heading, key in (("rate", "rate"), ("conc", "concurrency")):
+    for heading, key in (("rate", "rate"), ("speed", "speedup"), ("conc", "concurrency")):
         values = [stage["load"].get(key) for stage in stages]
         if any(values):
             columns[heading] = [f"{v:g}" if v and len(f"{v:g}") <= 6 else figure(v) for v in values]

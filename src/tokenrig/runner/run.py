@@ -8,9 +8,9 @@ from tokenrig.runner.signals import catch_signals
 
 
 def run_plan(plan: Plan, view: View) -> Run:
-    stages = plan.load.resolved_stages()
     with catch_signals(view.note) as signals:
-        with open_session(plan, stages, view, signals) as session:
+        with open_session(plan, view, signals) as session:
+            stages = session.stages
             session.warm_up(stages[0])
             for stage in stages[:-1]:
                 session.measure(stage)

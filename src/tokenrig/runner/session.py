@@ -3,32 +3,35 @@
 import contextlib
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
 from tokenrig.deploy.sim import simulator
 from tokenrig.errors import TokenrigError
+from tokenrig.load.cache_reset import reset_cache
 from tokenrig.load.clock import Clock, hold_kernel_stamps
 from tokenrig.load.coordinator import Coordinator
 from tokenrig.load.crew import Crew
 from tokenrig.load.machine import describe_machine, usable_cpus
 from tokenrig.load.messages import Job
-from tokenrig.load.preflight import Inspection, inspect_server
+from tokenrig.load.preflight import Inspection, check_context, inspect_server
+from tokenrig.load.route import Route
 from tokenrig.load.sizing import check_file_limit, default_workers
 from tokenrig.load.vigil import Vigil
 from tokenrig.plan.load import Stage
 from tokenrig.plan.schema import Plan
-from tokenrig.plan.secrets import public_plan
+from tokenrig.plan.secrets import public_plan, scrub
 from tokenrig.record.model import WARMUP, Finding, Manifest, RunEnd
 from tokenrig.record.progress import View
 from tokenrig.record.writer import RunWriter
 from tokenrig.runner.signals import Signals
+from tokenrig.runner.sources import OpenWorkload, open_workload
 from tokenrig.version import __version__
 from tokenrig.workload.conversation import Source
+from tokenrig.workload.reuse import Reuse
 from tokenrig.workload.schedule import make_schedule
-from tokenrig.workload.synthetic import Synthetic
 
 _USER_STAMPS = Finding(
     "user_stamps",
@@ -40,7 +43,9 @@ _USER_STAMPS = Finding(
 @dataclass
 class Session:
     plan: Plan
+    route: Route
     source: Source
+    stages: list[Stage]
     manifest: Manifest
     coordinator: Coordinator
     summaries: dict[int, dict[str, Any]] = field(default_factory=dict)
@@ -56,6 +61,8 @@ class Session:
     def measure(self, stage: Stage) -> dict[str, Any] | None:
         """Run the next stage and return its summary, or None if the run has ended."""
         index = len(self.summaries)
+        if self.plan.load.reset_cache and not self.coordinator.should_end():
+            self._reset_cache()
         if not self._load(index, stage):
             return None
         # These bring numpy and pyarrow, which the first request should not wait for.
@@ -71,6 +78,14 @@ class Session:
         while (left := until - time.monotonic()) > 0 and not self.coordinator.should_end():
             time.sleep(min(left, 0.1))
 
+    def _reset_cache(self) -> None:
+        try:
+            reset_cache(self.route)
+            self.coordinator.reuse.forget()
+        except TokenrigError as error:
+            seen = scrub(f"Before stage {len(self.summaries) + 1}: {error}", self.coordinator.secrets)
+            self.manifest.findings.append(Finding("cache_not_reset", seen, "That stage may have met a warm cache."))
+
     def _load(self, index: int, stage: Stage) -> bool:
         if self.coordinator.should_end():
             return False
@@ -79,42 +94,56 @@ class Session:
 
 
 @contextlib.contextmanager
-def open_session(plan: Plan, stages: Sequence[Stage], view: View, signals: Signals) -> Iterator[Session]:
+def open_session(plan: Plan, view: View, signals: Signals) -> Iterator[Session]:
     """On leaving, the manifest says how the run ended, and no process is left."""
     if not (plan.target.url or plan.deployment):
         raise TokenrigError("there is no server to measure; give --url http://HOST:PORT, or --sim for the simulator")
     salt = plan.salt or secrets.token_hex(4)
     plan = plan.model_copy(update={"salt": salt})
-    workers = plan.load.workers or default_workers(stages, usable_cpus() - bool(plan.deployment))
+    workers = plan.load.workers or default_workers(
+        plan.load.resolved_stages(bool(plan.workload.data)), usable_cpus() - bool(plan.deployment)
+    )
     with contextlib.ExitStack() as stack:
         # The workers start first, and import while the server is being checked.
         crew = stack.enter_context(contextlib.closing(Crew(workers)))
         url = stack.enter_context(simulator(plan.deployment.options)) if plan.deployment else plan.target.url
         assert url
-        lengths = plan.workload.input_tokens, plan.workload.output_tokens
-        server = inspect_server(plan, url, salt=salt, longest_request=sum(lengths), notify=view.note)
-        source = Synthetic(*lengths, server.added_tokens if server.route.api == "completions" else 0)
-        check_file_limit(stages, workers)
+        server = inspect_server(plan, url, salt=salt, notify=view.note)
+        workload = stack.enter_context(
+            open_workload(
+                plan,
+                server.tokenizer,
+                server.writer,
+                added_tokens=server.added_tokens,
+                context_length=server.room,
+                notify=view.note,
+            )
+        )
+        source = workload.source
+        check_context(server, source.longest)
+        check_file_limit(workload.stages, workers)
+        if plan.load.reset_cache:
+            reset_cache(server.route)
         stamps = hold_kernel_stamps() if plan.load.stamps == "auto" else None
         if stamps:
             stack.enter_context(stamps)
 
         signals.saving = True
         epoch_ns = time.monotonic_ns()
-        manifest = _manifest(plan, stages, server, workers, kernel_stamps=bool(stamps))
+        manifest = _manifest(plan, workload, server, workers, kernel_stamps=bool(stamps))
         writer = stack.enter_context(contextlib.closing(_create_run(plan, manifest)))
         for finding in manifest.findings:
             view.finding(finding)
         for worker in crew.workers:
             worker.channel.send(
-                Job(worker.number, workers, server.route, source, server.writer, epoch_ns, bool(stamps))
+                Job(worker.number, workers, server.route, source, workload.writer, epoch_ns, bool(stamps))
             )
         vigil = Vigil(server.route, tolerant=plan.max_failures != 0)
         coordinator = Coordinator(
-            crew, Clock(epoch_ns), writer, view, vigil, server.tokenizer, server.secrets, signals.reason
+            crew, Clock(epoch_ns), writer, view, vigil, Reuse(source), server.tokenizer, server.secrets, signals.reason
         )
         coordinator.await_ready()
-        yield Session(plan, source, manifest, coordinator)
+        yield Session(plan, server.route, source, workload.stages, manifest, coordinator)
         manifest.end = coordinator.end or RunEnd("finished")
         # Without its end, the run reads as killed, which is the nearest truth when nothing can be written.
         with contextlib.suppress(OSError):
@@ -131,12 +160,15 @@ def _create_run(plan: Plan, manifest: Manifest) -> RunWriter:
     return writer
 
 
-def _manifest(plan: Plan, stages: Sequence[Stage], server: Inspection, workers: int, kernel_stamps: bool) -> Manifest:
+def _manifest(plan: Plan, workload: OpenWorkload, server: Inspection, workers: int, kernel_stamps: bool) -> Manifest:
     route = server.route
     stored_plan = public_plan(plan)
     stored_plan.setdefault("target", {})["model"] = route.model
-    lengths = plan.workload.model_dump(mode="json", include={"input_tokens", "output_tokens"})
-    stored_plan["workload"] = lengths | stored_plan.get("workload", {})
+    # Lengths that were given are kept even where they equal the defaults, since they override a data file's.
+    lengths = {"input_tokens", "output_tokens"}
+    kept = lengths & plan.workload.model_fields_set if plan.workload.data else lengths
+    stored_plan["workload"] = plan.workload.model_dump(mode="json", include=kept) | stored_plan.get("workload", {})
+    traffics = [plan.workload, *(plan.workload.mix or ())]
     return Manifest(
         tokenrig=__version__,
         started_at=datetime.now(UTC).isoformat(),
@@ -149,7 +181,10 @@ def _manifest(plan: Plan, stages: Sequence[Stage], server: Inspection, workers: 
         client={
             "workers": workers,
             "stamps": "kernel" if kernel_stamps else "user",
-            "prompt_lengths": server.writer.method,
+            "prompt_lengths": workload.writer.method,
+            "distinct_conversations": workload.source.size,
+            "has_data": any(traffic.data for traffic in traffics),
+            "has_media": any(traffic.images or traffic.audio or traffic.video for traffic in traffics),
             "template_tokens": server.template_tokens,
             "api": route.api,
             "stream": route.options.stream,
@@ -160,6 +195,6 @@ def _manifest(plan: Plan, stages: Sequence[Stage], server: Inspection, workers: 
             "timeout_s": route.timeout,
             "stall_timeout_s": route.stall_timeout,
         },
-        stages=[stage.described() for stage in stages],
-        findings=server.findings + ([] if kernel_stamps else [_USER_STAMPS]),
+        stages=[stage.described() for stage in workload.stages],
+        findings=server.findings + workload.findings + ([] if kernel_stamps else [_USER_STAMPS]),
     )

@@ -1,7 +1,9 @@
 """Conversations: small graphs of calls. A lone request is a conversation of one call."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Literal, NamedTuple
 
 
 @dataclass(slots=True, frozen=True)
@@ -13,34 +15,75 @@ class Filler:
 
 
 @dataclass(slots=True, frozen=True)
-class Message:
-    role: str
-    parts: tuple[str | Filler, ...]
+class Media:
+    """A synthetic picture, sound or film, made only when it is about to be sent. Equal keys give equal bytes."""
+
+    key: str
+    format: Literal["png", "jpeg", "wav", "mp4"]
+    width: int = 0
+    height: int = 0
+    frames: int = 0
+    seconds: float = 0.0
 
 
 @dataclass(slots=True, frozen=True)
 class ReplyTo:
-    """Stands for the server's live answer to an earlier call of the same conversation."""
+    """The server's live answer to an earlier call: as a message of its own, or as a part, its text alone."""
 
     call: int
+    tool_calls: tuple[dict[str, Any], ...] = ()  # those that were recorded, whose ids later tool results name
+
+
+Part = str | Filler | Media | ReplyTo | dict[str, Any]  # a dict is a finished content part in OpenAI's form
+
+
+@dataclass(slots=True, frozen=True)
+class Message:
+    role: str
+    parts: tuple[Part, ...]
+    fields: dict[str, Any] | None = None  # further keys, such as tool_calls and tool_call_id
+    joint: str = " "  # goes between neighbouring text parts
 
 
 @dataclass(slots=True)
 class Call:
     messages: tuple[Message | ReplyTo, ...]
-    input_tokens: int | None
+    input_tokens: int | None  # of the whole prompt, with each live reply at its requested length
     output_tokens: int | None
     after: tuple[int, ...] = ()  # earlier calls that must succeed first
     pause_s: float = 0.0  # from the end of the last of those, or from the conversation's start
+    workload: str | None = None  # its name in a mix
+    model: str | None = None  # instead of the target's
+    body: dict[str, Any] | None = None  # fields of this call alone, such as tools
+    token_ids: list[int] | bool = False  # the prompt as ids, or True to send its fillers as ids
+    cancel_after_s: float | None = None
+    reuse_scope: str = ""  # a prefix that calls of different scopes have in common is not shared on purpose
 
 
 Conversation = list[Call]
 
 
-class Source(Protocol):
-    """Builds any conversation from its number, so that the requests do not depend on who builds them."""
+class Longest(NamedTuple):
+    tokens: int  # prompt and output
+    where: str | None = None  # such as "data.jsonl, line 12"
 
-    @property
-    def most_calls(self) -> int: ...
 
-    def conversation(self, stage: int, index: int) -> Conversation: ...
+class Source(ABC):
+    """Builds any conversation from its number, so that the requests do not depend on who builds them.
+
+    It is pickled for the workers, so it stays small and holds no tokenizer.
+    """
+
+    most_calls: int = 1  # in one conversation; any number above 1 will do where they vary
+    size: int | None = None  # how many distinct conversations it has; numbers past that start again
+    timed: bool = False  # whether `times` can be asked
+    cold: bool = False  # True promises that no two prompts share a prefix
+    longest: Longest | None = None
+
+    @abstractmethod
+    def conversation(self, stage: int, index: int) -> Conversation:
+        """A fresh list of fresh calls, which the caller may change."""
+
+    def times(self) -> Iterator[float]:
+        """When each of its `size` conversations began, in order, in seconds from the start of the trace."""
+        return iter(())

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice, takewhile
 from random import Random
 
 from tokenrig.plan.load import Stage
@@ -21,6 +22,7 @@ class Schedule:
     planned: int | None
     concurrency: int | None
     rate: float | None
+    speedup: float | None
     shape: float | None  # of the gamma distribution of gaps; None for even ones
     ramp_ns: int
     duration_ns: int | None
@@ -31,8 +33,11 @@ class Schedule:
         calls = source.conversation(self.stage, index)
         return calls[: self.last_calls] if index == self.conversations - 1 else calls
 
-    def due_times(self) -> Iterator[int]:
-        """When each conversation of an open loop is due. The rate climbs linearly through the ramp."""
+    def due_times(self, source: Source) -> Iterator[int]:
+        """When each conversation of an open loop is due. A rate climbs linearly through the ramp."""
+        if self.speedup:
+            yield from (round(at * 1e9 / self.speedup) for at in islice(source.times(), self.conversations))
+            return
         assert self.rate
         ramp_s = self.ramp_ns / 1e9
         during_ramp = self.rate * ramp_s / 2
@@ -47,8 +52,12 @@ def make_schedule(index: int, stage: Stage, source: Source, seed: int) -> Schedu
     conversations = _ENDLESS
     if stage.rate and stage.duration:
         conversations = max(1, math.floor(stage.rate * (stage.duration - stage.ramp / 2) + 1e-9))
+    elif stage.speedup:
+        until = (stage.duration or math.inf) * stage.speedup
+        conversations = sum(1 for _ in takewhile(lambda at: at < until, source.times()))
+    conversations = min(conversations, stage.conversations or _ENDLESS)
     planned = last_calls = None
-    if stage.requests or stage.rate:
+    if stage.requests or conversations < _ENDLESS:
         conversations, last_calls, planned = _fit(source, index, conversations, stage.requests or _ENDLESS)
     return Schedule(
         stage=index,
@@ -57,6 +66,7 @@ def make_schedule(index: int, stage: Stage, source: Source, seed: int) -> Schedu
         planned=planned,
         concurrency=stage.concurrency,
         rate=stage.rate,
+        speedup=stage.speedup,
         shape=1.0 if stage.arrival == "poisson" else stage.burstiness,
         ramp_ns=round(stage.ramp * 1e9),
         duration_ns=round(stage.duration * 1e9) if stage.duration else None,

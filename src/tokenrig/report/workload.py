@@ -1,0 +1,41 @@
+"""`tokenrig workload`'s description, for a terminal."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tokenrig.report.figures import clock, figure, percent
+from tokenrig.report.grid import grid
+from tokenrig.report.table import WIDTH
+from tokenrig.report.text import styled, wrapped
+
+_STATISTICS = ("min", "p50", "mean", "p90", "p99", "max")
+_ROWS = {"input_length": "input tokens", "output_length": "output tokens", "calls_per_conversation": "turns"}
+
+
+def workload_report(described: Mapping[str, Any]) -> str:
+    def total(key: str) -> str:
+        return "not known" if described[key] is None else f"{described[key]:,}"
+
+    span_s = described["span_s"]
+    facts = {
+        "Requests": total("requests") + (" (a sample: the stage is bounded by time)" if described["sampled"] else ""),
+        "Conversations": total("conversations"),
+        "Input tokens": total("input_tokens"),
+        "Output tokens": total("output_tokens"),
+        "Time span": "set by the server's speed" if span_s is None else f"{span_s:,.1f} s ({clock(span_s)})",
+        "Intended reuse": f"{percent(described['intended_cached_share'])} of prompt tokens",
+    }
+    for label in ("workload", "model"):
+        if shares := described.get(f"by_{label}"):
+            facts[f"By {label}"] = ", ".join(f"{name} {requests:,}" for name, requests in shares.items())
+    lines = [line for name, text in facts.items() for line in wrapped(text, WIDTH, f"{name:16}")]
+    columns = {name: [_length(described[key][name]) for key in _ROWS] for name in _STATISTICS}
+    lines += grid([("", {"": list(_ROWS.values())}), ("", columns)], WIDTH)
+    for finding in described["findings"]:
+        lines += ["", *wrapped(finding["seen"], WIDTH)]
+        lines += [styled(line, "dim") for line in wrapped(finding["advice"], WIDTH)]
+    return "\n".join(lines)
+
+
+def _length(value: float | None) -> str:
+    return f"{value:,.0f}" if value is not None and (value >= 100 or value == int(value)) else figure(value)

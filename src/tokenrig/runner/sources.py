@@ -1,0 +1,79 @@
+"""From a plan to its source of conversations, and to the stages that send them."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenrig.errors import TokenrigError
+from tokenrig.plan.load import Stage
+from tokenrig.plan.schema import Plan
+from tokenrig.record.model import Finding
+from tokenrig.workload.context import Context
+from tokenrig.workload.conversation import Source
+from tokenrig.workload.sources import choose_writer, make_source
+from tokenrig.workload.text import Writer
+from tokenrig.workload.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class OpenWorkload:
+    source: Source
+    writer: Writer
+    stages: list[Stage]
+    findings: list[Finding]
+
+
+@contextmanager
+def open_workload(
+    plan: Plan,
+    tokenizer: Tokenizer | None,
+    writer: Writer,
+    *,
+    added_tokens: int,
+    context_length: int | None,
+    notify: Callable[[str], None],
+) -> Iterator[OpenWorkload]:
+    writer = choose_writer(plan.workload, tokenizer, writer)
+    with tempfile.TemporaryDirectory(prefix="tokenrig-") as scratch:
+        context = Context(
+            seed=plan.seed,
+            api=plan.target.api,
+            tokenizer=tokenizer,
+            writer=writer,
+            added_tokens=added_tokens if plan.target.api == "completions" else 0,
+            context_length=context_length,
+            needed=_most_conversations(plan),
+            scratch=Path(scratch),
+            notify=notify,
+        )
+        source = make_source(plan.workload, context)
+        stages = plan.load.resolved_stages(source.timed)
+        findings = [Finding(*finding) for finding in context.findings]
+        yield OpenWorkload(source, writer, stages, findings + list(_check_times(source, stages)))
+
+
+def _most_conversations(plan: Plan) -> int | None:
+    stages = plan.load.resolved_stages()
+    if not plan.load.is_given or any(stage.speedup for stage in stages):
+        return None  # a replay needs the whole trace, to put it in order
+    counts = [_most_in(stage) for stage in (*stages, plan.load.warmup(stages[0])) if stage]
+    return None if None in counts else max(filter(None, counts))
+
+
+def _most_in(stage: Stage) -> int | None:
+    by_rate = int(stage.rate * stage.duration) + 1 if stage.rate and stage.duration else None
+    return min(filter(None, (stage.requests, stage.conversations, by_rate)), default=None)
+
+
+def _check_times(source: Source, stages: Sequence[Stage]) -> Iterator[Finding]:
+    replays = [bool(stage.speedup) for stage in stages]
+    if any(replays) and not source.timed:
+        raise TokenrigError("--speedup replays a trace's own times, and this workload has none; use --rate instead")
+    if source.timed and not any(replays):
+        yield Finding(
+            "trace_times_unused",
+            "The trace's own times are not used, because the plan gives another load.",
+            "To replay them, give --speedup 1; --concurrency then caps the replay.",
+        )
