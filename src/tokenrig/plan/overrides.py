@@ -3,11 +3,30 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tokenrig.errors import TokenrigError
 from tokenrig.plan.values import one_or_many
 
 _LEVELS = ("load.stages", "load.concurrency", "load.rate", "load.speedup")
 _LENGTHS = ("load.requests", "load.conversations", "load.duration")
+_DATA = tuple(f"workload.data.{key}" for key in ("path", "hub", "files", "config", "split", "revision"))
+_SECTIONS = ("target", "deployment", "workload", "load")
+# Merging two of these would give a value that nobody wrote.
+_WHOLE_VALUES = (
+    "models",
+    "response_format",
+    "input_tokens",
+    "output_tokens",
+    "prefix_tokens",
+    "context_tokens",
+    "turns",
+    "think_time",
+    "cancel_after",
+)
 _REPLACES = {
+    "workload.data": _DATA,
+    "workload.data.path": _DATA,
+    "workload.data.hub": ("workload.data.path",),
+    **{f"workload.{key}": (f"workload.{key}",) for key in _WHOLE_VALUES},
     "target.url": ("deployment",),
     "deployment.engine": ("target.url",),
     "target.tls.insecure": ("target.tls.ca_file",),
@@ -29,11 +48,14 @@ def apply_overrides(data: dict[str, Any], overrides: Mapping[str, Any]) -> None:
     for key, value in overrides.items():
         *sections, name = key.split(".")
         holder = data
-        for section in sections:
+        for depth, section in enumerate(sections):
             if holder.get(section) is None:
                 holder[section] = {}
             holder = holder[section]
             if not isinstance(holder, dict):
+                if depth or section not in _SECTIONS:
+                    outer = ".".join(sections[: depth + 1])
+                    raise TokenrigError(f"cannot set {key}: {outer} is not written as keys; set the whole of {outer}")
                 break  # validation reports the malformed section
         else:
             holder[name] = _combined(key, holder.get(name), value)

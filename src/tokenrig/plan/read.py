@@ -8,6 +8,7 @@ from typing import Any, get_origin
 from pydantic import BaseModel, ValidationError
 
 from tokenrig.errors import TokenrigError
+from tokenrig.plan.data import HUB_SCHEME, Data
 from tokenrig.plan.explain import dotted, explain
 from tokenrig.plan.keys import fields_of, type_at
 from tokenrig.plan.overrides import apply_overrides
@@ -59,15 +60,19 @@ def _tidy(value: Any, at: Location, document: Document, folder: Path | None) -> 
         raise TokenrigError(f"{dotted(at[:2])}: nested deeper than the limit of {MAX_DEPTH} levels; flatten it")
     if isinstance(value, BaseModel):
         value = value.model_dump(exclude_unset=True)
+    if type_at(Plan, at) is Data and isinstance(value, str | list | os.PathLike):
+        value = {"path": value}
     if isinstance(value, Mapping):
+        # In a member of a mix, null switches off what it would inherit.
+        is_member = at[:-1] == ("workload", "mix")
         return {
             str(key): _tidy(item, (*at, str(key)), document, folder)
             for key, item in value.items()
-            if item is not None or not _holds_others(type_at(Plan, (*at, key)))
+            if item is not None or is_member or not _holds_others(type_at(Plan, (*at, key)))
         }
     if isinstance(value, list | tuple):
         return [_tidy(item, (*at, index), document, folder) for index, item in enumerate(value)]
-    kind = type_at(Plan, at)
+    kind = Path if _is_data_path(value, at) else type_at(Plan, at)
     if kind in (str, Path) and value is not None:
         # `model: 1.10` is not the number 1.1.
         value = os.fspath(value) if isinstance(value, os.PathLike) else document.spellings.get(at, value)
@@ -75,6 +80,11 @@ def _tidy(value: Any, at: Location, document: Document, folder: Path | None) -> 
         path = os.path.join(folder or "", os.path.expanduser(value))
         return path if kind is Path or os.path.exists(path) else value
     return value
+
+
+def _is_data_path(value: Any, at: Location) -> bool:
+    key = at[:-1] if at and isinstance(at[-1], int) else at
+    return key[-1:] == ("path",) and type_at(Plan, key[:-1]) is Data and not str(value).startswith(HUB_SCHEME)
 
 
 def _holds_others(kind: Any) -> bool:

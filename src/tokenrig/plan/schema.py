@@ -6,6 +6,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, mod
 
 from tokenrig.plan.checks import parse_check, parse_share
 from tokenrig.plan.deployment import Deployment
+from tokenrig.plan.idle_keys import refuse_idle_keys
 from tokenrig.plan.load import Load
 from tokenrig.plan.target import Target
 from tokenrig.plan.values import Section, Whole, one_or_many
@@ -40,4 +41,9 @@ class Plan(Section):
     def _one_server(self) -> Self:
         if self.deployment and self.target.url:
             raise ValueError("give either a URL (--url, target.url) or a deployment (--sim, deployment), not both")
+        return self
+
+    @model_validator(mode="after")
+    def _every_key_works(self) -> Self:
+        refuse_idle_keys(self.workload, self.target.api)
         return self

@@ -63,7 +63,7 @@ def read_document(path: Path) -> Document:
         raise TokenrigError(f"{path}: cannot read it ({cause}); give the path of a YAML or JSON file") from None
     if len(raw) > MAX_BYTES:
         raise TokenrigError(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB; is it the right file?")
-    return parse_document(_decode(raw, str(path)), str(path))
+    return parse_document(decode_text(raw, str(path)), str(path))
 
 
 def parse_document(text: str, name: str) -> Document:
@@ -87,7 +87,7 @@ def key_label(key: object) -> str:
     return text if start == text else f"{start}..."
 
 
-def _decode(raw: bytes, name: str) -> str:
+def decode_text(raw: bytes, name: str) -> str:
     if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         encoding = "utf-32"
     elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
