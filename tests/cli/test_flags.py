@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from tokenrig.cli.flags import FLAGS, PlanCommand
+from tokenrig.cli.flags import ANY_KEY, FLAGS, PlanCommand
 from tokenrig.errors import TokenrigError
-from tokenrig.plan.keys import all_keys, fields_of, type_at
+from tokenrig.plan.keys import all_keys
 from tokenrig.plan.schema import Plan
 
-ALL = [flag for group in FLAGS.values() for flag in group]
+ALL = [flag for group in FLAGS.values() for flag in group if flag.key != ANY_KEY]
 
 
 def plan_of(line):
@@ -19,10 +19,20 @@ def test_no_flag_changes_nothing():
     assert plan_of("").model_dump(exclude_unset=True) == {}
 
 
-def test_every_key_has_a_flag_and_every_flag_a_key():
-    keys = {".".join(key) for key in all_keys(Plan) if not fields_of(type_at(Plan, key))}
-    keys = {key for key in keys if not key.startswith("deployment.options.")} | {"deployment.options"}
-    assert keys - {"load.stages"} == {flag.key for flag in ALL}
+def test_every_flag_has_a_key():
+    assert {flag.key for flag in ALL} <= {".".join(key) for key in all_keys(Plan)}
+
+
+def test_set_reaches_keys_that_have_no_flag():
+    plan = plan_of("--set workload.cancel_share=10% --set workload.output_tokens=null --set target.model=1.10")
+    assert (plan.workload.cancel_share, plan.workload.output_tokens, plan.target.model) == (0.1, None, "1.10")
+
+
+def test_data_flag_replaces_the_place_and_keeps_the_rest(tmp_path):
+    (tmp_path / "p.yaml").write_text("workload: {data: {hub: a/b, split: test, limit: 5}, models: {a: 1}}")
+    workload = plan_of(f"{tmp_path}/p.yaml --data x.csv --set workload.data.shuffle=true --models b=2,c").workload
+    assert workload.data.model_dump(exclude_unset=True) == {"path": ["x.csv"], "limit": 5, "shuffle": True}
+    assert workload.models == {"b": 2, "c": 1}
 
 
 def test_every_flag_is_in_the_manual_beside_its_key():
@@ -58,6 +68,11 @@ def test_sim_options_add_to_the_plans(tmp_path):
     ("line", "message"),
     [
         ("--concurrency 1,0", "--concurrency: '0' .* at least 1"),
+        ("--set s3cret", "KEY=VALUE"),
+        ("--set workload.turn=2", "--set workload.turn: .*turns"),
+        ("--set workload.mix.0.weight=2", "inside a list"),
+        ("--turns 2 --set workload.turns.max=2", "set the whole of workload.turns"),
+        ("--input-tokens normal:5", "--input-tokens: .*normal:MEAN,STD"),
         ("--rate nan", "--rate: .*finite"),
         ("--sim --sim-option itl=1", "--sim-option itl: .*itl_ms"),
         ("--sim-option itl_ms=1", "add --sim"),

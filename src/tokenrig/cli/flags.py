@@ -4,6 +4,7 @@ Values stay text here, so that the plan's schema is the only judge of them.
 """
 
 import json
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,8 @@ from tokenrig.errors import TokenrigError
 
 if TYPE_CHECKING:
     from tokenrig.plan.schema import Plan
+
+ANY_KEY = "any_key"
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,23 @@ def _fields(flag: str, texts: tuple[str, ...]) -> dict[str, Any]:
     return fields
 
 
+def _plan_keys(flag: str, texts: tuple[str, ...]) -> dict[str, Any]:
+    """Read KEY=VALUE, where the value is JSON or plain text."""
+    from tokenrig.plan.keys import type_at
+    from tokenrig.plan.schema import Plan
+
+    keys = {}
+    for text in texts:
+        key, equals, written = text.partition("=")
+        if not (equals and re.fullmatch(r"[\w-]{1,100}(\.[\w-]{1,100}){0,15}", key)):
+            raise TokenrigError(f"{flag}: expected KEY=VALUE, such as workload.cancel_share=0.1")
+        if key.startswith(("workload.mix.", "load.stages.", "checks.")):
+            raise TokenrigError(f"{flag}: cannot reach inside a list; set the whole list as JSON, or edit the plan")
+        is_text = type_at(Plan, tuple(key.split("."))) is str and written != "null"
+        keys[key] = written if is_text else _json(flag, written)
+    return keys
+
+
 def _json(flag: str, text: str) -> Any:
     if text in ("True", "False"):
         return text == "True"
@@ -92,27 +112,40 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag("--sim", "deployment.engine", "Start the simulated engine and load that."),
         Flag("--sim-option KEY=VALUE", "deployment.options", "A setting of the simulator. Repeatable.", _fields),
         Flag("--model NAME", "target.model", "Default: the one that the server lists."),
-        Flag("--api chat|completions", "target.api", "Default: chat."),
+        Flag("--api NAME", "target.api", "chat (default), completions, responses, messages, embeddings or rerank."),
         Flag("--api-key KEY", "target.api_key", "Sent as a bearer token, and never stored."),
     ),
     "Workload": (
-        Flag("--input-tokens N", "workload.input_tokens", "Length of each prompt. Default: 128."),
-        Flag("--output-tokens N", "workload.output_tokens", "Length of each reply. Default: 64."),
+        Flag("--preset NAME", "workload.preset", "chat, rag, code, long-context or reasoning."),
+        Flag("--data FILE", "workload.data", "Requests or a trace: a file, or hf://NAME. Repeatable.", _listed),
+        Flag("--input-tokens N", "workload.input_tokens", "New text in a prompt: 128 (default), uniform:100,200."),
+        Flag("--output-tokens N", "workload.output_tokens", "Length of a reply: 64 (default), normal:256,32."),
+        Flag("--prefix-tokens N", "workload.prefix_tokens", "A shared prefix, on top of --input-tokens."),
+        Flag("--prefix-groups N", "workload.prefix_groups", "How many different prefixes. Default: 1."),
+        Flag("--prompts-per-group N", "workload.prompts_per_group", "Then prompts repeat. Default: they never do."),
+        Flag("--turns N", "workload.turns", "Turns in a conversation, which carry the replies. Default: 1."),
+        Flag("--think-time TIME", "workload.think_time", "The pause between turns. Default: 0."),
+        Flag("--models NAME=WEIGHT,...", "workload.models", "Share the load among models or adapters.", _joined),
+        Flag("--text-file FILE", "workload.text_file", "Cut prompts from this text. Needs --tokenizer."),
         Flag("--tokenizer NAME|PATH", "workload.tokenizer", "A hub name or a folder, for exact prompt lengths."),
         Flag("--trust-remote-code", "workload.trust_remote_code", "Let the tokenizer run its own Python code."),
         Flag("--seed N", "seed", "Fixes arrival times and lengths. Default: 0."),
         Flag("--salt TEXT", "salt", "Fixes the words of the prompts. Default: new for each run."),
+        Flag("--set KEY=VALUE", ANY_KEY, "Any plan key: workload.cancel_share=0.1. Repeatable.", _plan_keys),
     ),
     "Load": (
         Flag("--concurrency N,...", "load.concurrency", "Requests in flight, a stage for each. Default: 1,8.", _joined),
         Flag("--rate R,...", "load.rate", "Requests a second, a stage for each; --concurrency caps it.", _joined),
+        Flag("--speedup X,...", "load.speedup", "Replay a timed trace this much faster, a stage for each.", _joined),
         Flag("--requests N", "load.requests", "Requests in each stage."),
+        Flag("--conversations N", "load.conversations", "Whole conversations in each stage."),
         Flag("--duration TIME", "load.duration", "Time that each stage sends for: 30, 2m. Default: 15."),
         Flag("--arrival KIND", "load.arrival", "With --rate: constant, poisson (default) or gamma."),
         Flag("--burstiness SHAPE", "load.burstiness", "Of gamma arrivals: 1 is Poisson, less is burstier."),
         Flag("--ramp TIME", "load.ramp", "Raise the load over the start of each stage."),
         Flag("--at-deadline wait|cancel", "load.at_deadline", "For requests that outlast --duration. Default: wait."),
         Flag("--pause TIME", "load.pause", "Idle time between stages."),
+        Flag("--reset-cache", "load.reset_cache", "Clear the server's prefix cache before each stage."),
         Flag("--warmup-requests N", "load.warmup_requests", "Unmeasured requests before the first stage."),
         Flag("--warmup-duration TIME", "load.warmup_duration", "Unmeasured load before the first stage."),
     ),
@@ -124,6 +157,7 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
     "Requests": (
         Flag("--stream/--no-stream", "target.stream", "Default: stream. Without it only e2e is measured."),
         Flag("--header 'NAME: VALUE'", "target.headers", "An extra header. Repeatable.", _headers),
+        Flag("--conversation-header NAME", "target.conversation_header", "A header that names the conversation."),
         Flag("--body KEY=JSON", "target.body", "An extra body field, or a JSON object. Repeatable.", _fields),
         Flag("--ignore-eos/--no-ignore-eos", "target.ignore_eos", "Force full-length replies. Default: if accepted."),
         Flag("--include-usage/--no-include-usage", "target.include_usage", "Ask for counts. Default: if accepted."),
@@ -175,13 +209,16 @@ class PlanCommand(click.Command):
 def _plan(files: tuple[str, ...], given: dict[Flag, Any]) -> "Plan":
     from tokenrig.plan.read import read_plan
 
-    overrides = {}
+    overrides: dict[str, Any] = {}
     for flag, value in given.items():
         if flag.gather:
             value = flag.gather(flag.name, value)
         elif isinstance(value, tuple):
             value = value[-1]
         overrides[flag.key] = "sim" if flag.name == "--sim" else value
+    any_keys = overrides.pop(ANY_KEY, {})
+    overrides |= any_keys
+    names = {flag.key: flag.name for flag in given} | {key: f"--set {key}" for key in any_keys}
     if len(files) > 1:
         raise TokenrigError(
             f"expected one plan file, but {len(files)} arguments have no flag; "
@@ -189,4 +226,4 @@ def _plan(files: tuple[str, ...], given: dict[Flag, Any]) -> "Plan":
         )
     if "deployment.options" in overrides and "deployment.engine" not in overrides and not files:
         raise TokenrigError("--sim-option sets up the simulator; add --sim")
-    return read_plan(files[0] if files else None, overrides, {flag.key: flag.name for flag in given})
+    return read_plan(files[0] if files else None, overrides, names)

@@ -26,7 +26,11 @@ def write_ids(call: Call, writer: Writer) -> list[int]:
     if isinstance(call.token_ids, list):
         return call.token_ids
     parts = [part for message in call.messages if isinstance(message, Message) for part in message.parts]
-    return [token for part in parts if isinstance(part, Filler) for token in writer.ids(part.key, part.tokens)]
+    ids: list[int] = []
+    for part in parts:
+        if isinstance(part, Filler):
+            ids += writer.ids(part.key, part.tokens, after_space=bool(ids))
+    return ids
 
 
 def _reply(slot: ReplyTo, answer: Answer) -> dict[str, Any]:

@@ -1,17 +1,133 @@
-"""Conversations of synthetic text."""
+"""Conversations of synthetic text: shared prefixes, turns, and batches of documents."""
 
+import math
 from dataclasses import dataclass
 
-from tokenrig.workload.conversation import Call, Conversation, Filler, Message
+from tokenrig.plan.distribution import Curve, Distribution, Mix, highest
+from tokenrig.workload.conversation import Call, Conversation, Filler, Longest, Message, ReplyTo, Source
+from tokenrig.workload.draws import draw, draw_count, uniforms
+
+# Looking further for the longest prompt would delay the start.
+_MOST_CALLS_SAMPLED = 2000
 
 
-@dataclass(frozen=True)
-class Synthetic:
-    input_tokens: int
-    output_tokens: int
+@dataclass
+class Synthetic(Source):
+    input_tokens: Distribution
+    output_tokens: Distribution | None
     added_tokens: int  # what the server puts in front of a prompt, and which counts toward its length
-    most_calls: int = 1
+    seed: int = 0
+    scope: str = ""  # keeps the words and draws of a mix's members apart
+    prefix_scope: str = ""
+    prefix_tokens: Distribution = 0
+    prefix_groups: int = 1
+    context_tokens: Distribution = 0
+    turns: Distribution = 1
+    think_time: Distribution = 0.0
+    max_context: int | None = None
+    turn_overhead: int = 0  # room in `max_context` for the chat template of each earlier turn
+    texts: int = 1  # user messages in a call, for embeddings and rerank
+    token_ids: bool = False
+    size: int | None = None
+
+    def __post_init__(self) -> None:
+        self.most_calls = 1 if highest(self.turns) == 1 else 2 if _varies(self.turns) else int(highest(self.turns))
+        self._has_preamble = bool(highest(self.prefix_tokens) or highest(self.context_tokens))
+        self._is_plain = self.most_calls == self.texts == 1 and not self._has_preamble
+        self.cold = self.most_calls == 1 and self.size is None and not highest(self.prefix_tokens)
 
     def conversation(self, stage: int, index: int) -> Conversation:
-        prompt = Filler(f"{stage}/{index}", max(1, self.input_tokens - self.added_tokens))
-        return [Call((Message("user", (prompt,)),), self.input_tokens, self.output_tokens)]
+        if self.size:
+            index %= self.size
+        key = f"{self.scope}{stage}/{index}"
+        if self._is_plain:
+            tokens = max(1, self._input(index, "") - self.added_tokens)
+            messages = (Message("user", (Filler(key, tokens),)),)
+            return [Call(messages, tokens + self.added_tokens, self._output(index, ""), token_ids=self.token_ids)]
+        return self._batch(key, index) if self.texts > 1 else self._dialogue(key, index)
+
+    def find_longest(self, needed: int | None) -> Longest:
+        """The longest call of the first conversations, or the plan's own bound for a lone turn if more will be sent."""
+        lengths = (self.prefix_tokens, self.context_tokens, self.input_tokens, self.output_tokens or 0)
+        count = min(needed or math.inf, self.size or math.inf) if any(map(_varies, (*lengths, self.turns))) else 1
+        longest = index = work = 0
+        while index < count and work < _MOST_CALLS_SAMPLED:
+            calls = self.conversation(0, index)
+            for call in calls:
+                # Each text of a batch has the context to itself.
+                prompt = call.input_tokens if self.texts == 1 else max(map(_tokens, call.messages))
+                longest = max(longest, (prompt or 0) + (call.output_tokens or 0))
+            index, work = index + 1, work + len(calls) * self.texts + self._has_preamble
+        bound = sum(map(highest, lengths))
+        if index < count and self.most_calls == 1 and not self._has_preamble and bound < math.inf:
+            longest = max(longest, int(bound))
+        return Longest(longest)
+
+    def _input(self, index: int, turn: int | str) -> int:
+        return draw_count(self.input_tokens, self.seed, f"{self.scope}input{turn or ''}", index)
+
+    def _output(self, index: int, turn: int | str) -> int | None:
+        if self.output_tokens is None:
+            return None
+        return draw_count(self.output_tokens, self.seed, f"{self.scope}output{turn or ''}", index)
+
+    def _batch(self, key: str, index: int) -> Conversation:
+        texts = tuple(Message("user", (Filler(f"{key}/{n}", self._input(index, n)),)) for n in range(self.texts))
+        return [Call(texts, sum(map(_tokens, texts)), None)]
+
+    def _preamble(self, key: str, index: int) -> tuple[Message, ...]:
+        group = _shuffled_group(self.prefix_groups, self.seed, self.scope, index)
+        prefix = draw_count(self.prefix_tokens, self.seed, f"{self.prefix_scope}prefix", group)
+        context = draw_count(self.context_tokens, self.seed, f"{self.scope}context", index)
+        parts: list[Filler] = []
+        for name, tokens in (f"{self.prefix_scope}prefix/{group}", prefix), (f"{key}/context", context):
+            if tokens:
+                parts.append(Filler(name, tokens if parts else max(1, tokens - self.added_tokens)))
+        return (Message("system", tuple(parts)),) if parts else ()
+
+    def _dialogue(self, key: str, index: int) -> Conversation:
+        preamble = self._preamble(key, index) if self._has_preamble else ()
+        lasting = self.added_tokens + sum(map(_tokens, preamble))
+        history: list[Message | ReplyTo] = []
+        sizes: list[int] = []  # of each turn in the history, with its reply
+        carried = 0
+        calls: Conversation = []
+        for turn in range(draw_count(self.turns, self.seed, f"{self.scope}turns", index)):
+            new, output = self._input(index, turn), self._output(index, turn)
+            if not (turn or preamble):
+                new = max(1, new - self.added_tokens)
+            if self.max_context and output:
+                while sizes and lasting + carried + self.turn_overhead * len(sizes) + new + output > self.max_context:
+                    carried -= sizes.pop(0)
+                    del history[:2]
+            history.append(Message("user", (Filler(f"{key}/{turn}", new),)))
+            known = output or not turn  # An uncapped reply has no length until it comes.
+            call = Call((*preamble, *history), lasting + carried + new if known else None, output)
+            call.token_ids = self.token_ids
+            if turn:
+                call.after = (turn - 1,)
+                call.pause_s = draw(self.think_time, self.seed, f"{self.scope}think{turn}", index)
+            calls.append(call)
+            history.append(ReplyTo(turn))
+            sizes.append(new + (output or 0))
+            carried += sizes[-1]
+        return calls
+
+
+def _varies(distribution: Distribution) -> bool:
+    return isinstance(distribution, Curve | Mix)
+
+
+def _tokens(message: Message | ReplyTo) -> int:
+    return sum(part.tokens for part in message.parts if isinstance(part, Filler)) if type(message) is Message else 0
+
+
+def _shuffled_group(groups: int, seed: int, scope: str, index: int) -> int:
+    """Each round meets every group once, in an order of its own, lest a round-robin router seem to know the cache."""
+    if groups == 1:
+        return 0
+    round_number, place = divmod(index, groups)
+    start, stride = (int(share * groups) for share in uniforms(seed, f"{scope}groups", round_number))
+    while math.gcd(stride, groups) != 1:
+        stride += 1
+    return (start + place * stride) % groups

@@ -64,8 +64,8 @@ class Writer:
             return self._measured(self.tokenizer, key, tokens)
         return self._words(key, round(tokens / self.tokens_per_word) or 1)
 
-    def ids(self, key: str, tokens: int) -> list[int]:
-        """Return what `text` encodes to."""
+    def ids(self, key: str, tokens: int, after_space: bool = False) -> list[int]:
+        """Return what `text` encodes to, at the start of a prompt or after a space."""
         if self.method == "estimated":
             raise TokenrigError("prompts sent as token ids need a tokenizer: name one with --tokenizer")
         if self.tokenizer is not None:
@@ -78,7 +78,7 @@ class Writer:
         draws = array("H", head[1:])
         for start, end in spans:
             draws += self._pool.draws[start:end]
-        return [first_ids[head[0] % size], *[later_ids[draw % size] for draw in draws]]
+        return [(later_ids if after_space else first_ids)[head[0] % size], *[later_ids[draw % size] for draw in draws]]
 
     def calibrated(self, tokens_per_word: float) -> "Writer":
         """Return a writer that allows for the ratio seen at the server. One that has a tokenizer needs no such help."""
@@ -87,7 +87,7 @@ class Writer:
         return replace(self, tokens_per_word=tokens_per_word) if self.method == "estimated" else self
 
     def __reduce__(self) -> tuple[type["Writer"], tuple[Any, ...]]:
-        return Writer, tuple(getattr(self, field.name) for field in fields(self))  # Without the pool.
+        return type(self), tuple(getattr(self, field.name) for field in fields(self))  # Without the pool.
 
     @cached_property
     def _pool(self) -> _Pool:
