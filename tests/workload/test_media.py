@@ -8,11 +8,12 @@ from types import SimpleNamespace
 import pytest
 from PIL import Image
 from pydantic import ValidationError
+from support.servers import STREAM_END, STREAM_HEAD, chunk, event
 
 from tokenrig.plan.media import Audio, Images, Video
 from tokenrig.workload.conversation import Call, Filler, Media, Message, ReplyTo, Source
 from tokenrig.workload.media import content_part
-from tokenrig.workload.media_parts import shapes, with_media
+from tokenrig.workload.media_parts import with_media
 
 ITEMS = [("a", "salt"), ("b", "salt"), ("a", "pepper"), ("a", "salt")]
 
@@ -121,12 +122,21 @@ def test_positions_divide_the_text_after_the_prefix():
     assert layout(second) == ["jpeg", "jpeg", "and", "png", " then?", "wav"]
 
 
-def test_shared_media_is_one_groups_in_every_stage():
-    made = source(images={"shared": True, "position": 0.5, "count": "uniform:1,9"})
-    one, same_group, other = (made.conversation(*place)[1].messages[0] for place in [(0, 0), (3, 2), (0, 1)])
-    assert one.parts[:-1] == same_group.parts[:-1]
-    assert layout(one)[:2] == [20, "png"]
-    assert not set(media_in(one)) & set(media_in(other))
+@pytest.mark.parametrize(
+    ("keys", "distinct"), [({"prefix_tokens": 20, "prefix_groups": 2}, 2), ({"context_tokens": 9}, 1)]
+)
+def test_a_run_sends_shared_media_for_each_group_and_new_media_for_each_request(scripted, measure, keys, distinct):
+    server = scripted(lambda call: call.send(STREAM_HEAD + chunk(event("a")) + STREAM_END))
+    workload = {"images": {"shared": True, "size": "32x32"}, "audio": {"seconds": 0.1, "position": 1}, **keys}
+    measure(server.url, workload=workload, load={"concurrency": [1, 2], "requests": 4})
+    images, texts, sounds = zip(*(call.prompt for call in server.calls), strict=True)
+    assert len({image["image_url"]["url"] for image in images}) == distinct
+    assert len({sound["input_audio"]["data"] for sound in sounds}) == len({text["text"] for text in texts}) == 8
+
+
+def test_members_of_a_mix_share_no_media():
+    one, other = (with_media(TwoTurns(), traffic(1), 0, scope).conversation(0, 0)[0] for scope in "ab")
+    assert media_in(one.messages[0]) != media_in(other.messages[0])
 
 
 def test_sizes_follow_their_weights():
@@ -134,7 +144,7 @@ def test_sizes_follow_their_weights():
     made = source(images=images)
     widths = [media_in(made.conversation(0, index)[0].messages[0])[0].width for index in range(400)]
     assert 270 < widths.count(1280) < 330
-    assert set(widths) == {shape.width for shape in shapes(traffic(images))} == {1280, 64}
+    assert set(widths) == {1280, 64}
 
 
 @pytest.mark.parametrize(
@@ -143,6 +153,7 @@ def test_sizes_follow_their_weights():
         (Images, {"size": "big"}, "such as 512x512"),
         (Images, {"size": "9000x9000"}, "from 16 to 4096"),
         (Images, 10_000, "at most 256"),
+        (Images, {"shared": True, "position": 1}, "remove position"),
         (Audio, {"seconds": "1h"}, "600"),
         (Video, {"size": "33x32"}, "even"),
         (Video, {"size": "4k", "frames": 1000}, "fewer or smaller"),

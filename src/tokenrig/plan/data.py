@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from tokenrig.plan.row_filter import RowFilter
 from tokenrig.plan.values import Count, Pause, Seconds, Section, Tokens, one_or_many
 
 HUB_SCHEME = "hf://"
@@ -20,6 +21,8 @@ FormatName = Literal[
     "trtllm",
     "azure",
     "burstgpt",
+    "otel",
+    "weka",
     "table",
     "text",
 ]
@@ -63,6 +66,12 @@ class Data(Section):
     max_total_tokens: Tokens | None = None
     turns: Literal["all", "first", "recorded"] | None = None
     max_pause: Pause | None = None
+
+    filter: RowFilter | None = None
+    live_replies: bool = True
+    include_errors: bool = True
+    tool_choice: Literal["auto", "recorded"] = "auto"
+    model_map: dict[_Name, _Name] = {}
 
     @model_validator(mode="before")
     @classmethod

@@ -58,6 +58,12 @@ class Items(Section):
     def _bare_count(cls, value: Any) -> Any:
         return {"count": value} if isinstance(value, int | float | str) else value
 
+    @model_validator(mode="after")
+    def _has_a_place(self) -> Self:
+        if self.shared and self.position:
+            raise ValueError("shared media always comes straight after the prefix; remove position")
+        return self
+
 
 class Images(Items):
     size: Sizes = {"512x512": 1}

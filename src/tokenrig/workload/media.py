@@ -159,10 +159,11 @@ def _mp4(shape: Media) -> _Stamper:
     with av.open(file, "w", format="mp4") as film:
         stream = film.add_stream("libx264", FRAME_RATE, options)
         stream.width, stream.height, stream.pix_fmt = shape.width, shape.height, "yuv420p"
-        frames = (ImageChops.offset(picture, 2 * number, 0) for number in range(shape.frames))
-        first, *later = [packet for frame in frames for packet in stream.encode(av.VideoFrame.from_image(frame))] + [
-            *stream.encode(None)
-        ]
+        packets = []
+        for number in range(shape.frames):
+            moved = ImageChops.offset(picture, 2 * number, 0)
+            packets += stream.encode(av.VideoFrame.from_image(moved))  # type: ignore[no-untyped-call]
+        first, *later = packets + stream.encode(None)
         units = bytes(first).split(_START_CODE)
         units[next(at for at, unit in enumerate(units) if unit.startswith(raw_row[:1]))] = raw_row
         opening = av.Packet(_START_CODE.join(units))

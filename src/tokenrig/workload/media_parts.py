@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from tokenrig.plan.distribution import Mix
 from tokenrig.plan.media import Audio, Images, Video, sides
 from tokenrig.workload.conversation import Call, Conversation, Filler, Media, Message, Part, ReplyTo, Source
 from tokenrig.workload.draws import draw_count
+from tokenrig.workload.media import warm
 
 _Section = Images | Audio | Video
 _Placed = list[tuple[float, list[Media]]]  # by position in the text
@@ -30,14 +31,10 @@ class MediaPlan(Protocol):
     def video(self) -> Video | None: ...
 
 
-def with_media(source: Source, traffic: MediaPlan, seed: int) -> Source:
+def with_media(source: Source, traffic: MediaPlan, seed: int, scope: str = "") -> Source:
+    """`scope` keeps apart the media of a mix's members."""
     sections = _sections(traffic)
-    return _WithMedia(source, sections, seed) if sections else source
-
-
-def shapes(traffic: MediaPlan) -> list[Media]:
-    """Every kind of file that the plan can send, for `media.warm`."""
-    return [shape for section in _sections(traffic) for shape in _shapes(section)]
+    return _WithMedia(source, sections, seed, scope) if sections else source
 
 
 def _sections(traffic: MediaPlan) -> list[_Section]:
@@ -52,11 +49,17 @@ def _shapes(section: _Section) -> list[Media]:
 
 
 class _WithMedia(Source):
-    def __init__(self, source: Source, sections: list[_Section], seed: int) -> None:
-        self._source, self._seed = source, seed
+    def __init__(self, source: Source, sections: list[_Section], seed: int, scope: str) -> None:
+        self._source, self._seed, self._scope = source, seed, scope
         self._sections = [(section, _shapes(section)) for section in sections]
         self.most_calls, self.size, self.timed = source.most_calls, source.size, source.timed
-        self.cold, self.longest = source.cold, source.longest
+        self.cold = source.cold and not any(section.shared for section in sections)
+        self.longest = source.longest
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A worker unpickles its source before the clock starts, which is the time for slow encoding."""
+        vars(self).update(state)
+        warm(shape for _, shapes in self._sections for shape in shapes)
 
     def times(self) -> Iterator[float]:
         return self._source.times()
@@ -67,7 +70,7 @@ class _WithMedia(Source):
         for turn, call in enumerate(calls):
             messages = list(call.messages)
             for at, message, its_turn in _questions(call, turn):
-                # In the last part, so that nothing comes before a shared prefix in the same message.
+                # In the last part, since those before it may be shared on purpose.
                 parts = message.parts or ("",)
                 messages[at] = replace(message, parts=(*parts[:-1], *_spliced(parts[-1], by_turn[its_turn])))
             self._add_shared(messages)
@@ -75,20 +78,14 @@ class _WithMedia(Source):
         return calls
 
     def _add_shared(self, messages: list[Message | ReplyTo]) -> None:
-        """The prompt's first part is taken to be the shared prefix, and so names the media."""
+        """Chat templates seldom take media in a system message, so it opens the first user message."""
         first = messages[0] if messages else None
-        if not (isinstance(first, Message) and first.parts):
-            return
-        group = first.parts[0].key if isinstance(first.parts[0], Filler) else ""
-        if not (placed := self._draw(True, f"shared/{group}", f"group {group}", 0)):
-            return
-        if first.role == "user":
-            messages[0] = replace(first, parts=(*_spliced(first.parts[0], placed), *first.parts[1:]))
-            return
-        # Chat templates seldom take media in a system message, so it comes straight after.
+        prefix = first.parts[0] if isinstance(first, Message) and first.role == "system" and first.parts else None
+        group = prefix.key if isinstance(prefix, Filler) and "prefix/" in prefix.key else ""
+        items = [item for _, items in self._draw(True, f"shared/{group}", f"group {group}", 0) for item in items]
         for at, message in enumerate(messages):
             if isinstance(message, Message) and message.role == "user":
-                messages[at] = replace(message, parts=(*_spliced("", placed), *message.parts))
+                messages[at] = replace(message, parts=(*items, *message.parts))
                 return
 
     def _draw(self, shared: bool, key: str, what: str, index: int) -> _Placed:
@@ -103,7 +100,7 @@ class _WithMedia(Source):
             items = []
             for item in range(draw_count(section.count, self._seed, f"{kind} in {what}", index)):
                 shape = choices[draw_count(sizes, self._seed, f"{kind} {item} in {what}", index)]
-                items += [replace(shape, key=f"{key}/{kind}/{item}/{file}") for file in range(files)]
+                items += [replace(shape, key=f"{self._scope}{key}/{kind}/{item}/{file}") for file in range(files)]
             if items:
                 placed.append((section.position, items))
         return placed

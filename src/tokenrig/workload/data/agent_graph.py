@@ -1,0 +1,63 @@
+"""What the formats of agent traces share: the filter, and the way from recorded times to what each call waits for."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from tokenrig.plan.row_filter import compile_filter
+from tokenrig.workload.data.cells import BadRow, shown
+from tokenrig.workload.data.rows import Reading, Row
+
+MOST_CALLS = 10_000
+
+
+class Graph:
+    """Takes calls in the order in which they began."""
+
+    def __init__(self, origin: float, max_pause: float | None) -> None:
+        self._origin, self._max_pause = origin, max_pause
+        self._ends: list[float] = []
+        self._lineages: list[int] = []  # a bit for the call itself, and for each that must have gone before it
+
+    def ended_by(self, time: float) -> list[int]:
+        return [number for number, end in enumerate(self._ends) if end <= time]
+
+    def add(
+        self, start: float, end: float, causes: Iterable[int], pause: float | None = None
+    ) -> tuple[tuple[int, ...], float]:
+        """Returns the causes that no other cause implies, and the pause after them: the recorded gap unless given."""
+        if len(self._ends) >= MOST_CALLS:
+            raise BadRow(f"the trace has more than {MOST_CALLS:,} model calls; split it")
+        after, lineage = [], 0
+        for cause in sorted(causes, reverse=True):
+            if not lineage >> cause & 1:
+                after.append(cause)
+                lineage |= self._lineages[cause]
+        if pause is None:
+            pause = max(0.0, start - max((self._ends[cause] for cause in after), default=self._origin))
+        self._lineages.append(lineage | 1 << len(self._ends))
+        self._ends.append(end)
+        return tuple(reversed(after)), round(pause if self._max_pause is None else min(pause, self._max_pause), 6)
+
+
+def kept(trace: dict[str, Any], row: Row, reading: Reading) -> bool:
+    try:
+        if not reading.data.filter or compile_filter(reading.data.filter)(trace):
+            return True
+    except ValueError as error:
+        raise BadRow(str(error)) from None
+    reading.note("left out by data.filter", row.place, "Change or remove data.filter to send them.")
+    return False
+
+
+def mappings(value: Any, name: str) -> list[dict[str, Any]]:
+    """A list of objects, which span attributes and table cells hold as JSON text."""
+    if isinstance(value, str):
+        try:
+            value = msgspec.json.decode(value)
+        except (ValueError, RecursionError):
+            raise BadRow(f"{name} is not valid JSON; if it was cut short, raise the exporter's length limit") from None
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise BadRow(f"{name} is {shown(value)}; write a list of objects")
+    return value
