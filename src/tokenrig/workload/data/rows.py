@@ -60,6 +60,7 @@ class Turn(msgspec.Struct):
     pause_s: float | None = None
     model: str | None = None
     body: dict[str, Any] | None = None
+    reply_tool_calls: tuple[dict[str, Any], ...] = ()  # recorded, and answered by the next turn's tool messages
 
 
 class Item(msgspec.Struct):

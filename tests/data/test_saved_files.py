@@ -1,0 +1,142 @@
+"""Files as people save them give the clean file's result, or a message that names the line and the fix."""
+
+import contextlib
+import csv
+import gzip
+import io
+import json
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from support.data_files import opened
+
+from tokenrig.errors import TokenrigError
+from tokenrig.workload.data import json_rows, lines
+
+HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+ROWS = "2023-11-16 18:17:03.2500000,4808,10\n2023-11-16 18:17:04.7500000,2000,8\n"
+quickly = settings(derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *((HEADER + ROWS).encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
+        *((HEADER + ROWS).replace("\n", ending) for ending in ("\r\n", "\r", "\n\n,,\n", ",\n")),
+        ROWS,
+        "Prompt\nAzure trace, November\n\n" + HEADER.lower() + ROWS,
+        "sep=;\n" + (HEADER + ROWS).replace(",", ";").replace(".", ","),
+        "Timestamp ; Context Tokens ; Generated Tokens\n16.11.2023 18:17:03,25;4.808;10\n16.11.2023 18:17:04,75;2.000;8",
+        HEADER + '11/16/2023 6:17:03.25 PM,"4,808",10.0\n"Nov 16, 2023 19:17:04.75 +01:00",2 000,8\n',
+        HEADER + "1700158623250,4808,10\n1700158624750,2000,8\n",
+        "time_s;input_tokens;output_tokens\n0,25;4808;10\n1,750;2000;8\n",
+    ],
+    ids=lambda content: ascii(content)[:30],
+)
+def test_a_trace_in_any_spelling(tmp_path, content):
+    data = opened(tmp_path, content, "trace.csv")
+    assert (data.times, data.lengths, data.findings) == ([0, 1.5], [(4808, 10), (2000, 8)], "")
+
+
+@pytest.mark.parametrize(
+    ("rows", "message", "fix", "times"),
+    [
+        ("01/02/2024 00:00;5;1\n01/03/2024 00:00;5;1", "'01/02/2024 00:00'.*date_order", {"date_order": "mdy"}, 86400),
+        ("0;5;1\n2;5;1", "'0'.*time_unit", {"time_unit": "min"}, 120),
+        ("1.500;5;1\n2.500;5;1", "'1.500'.*decimal", {"decimal": ",", "time_unit": "ms"}, 1),
+    ],
+)
+def test_what_is_ambiguous_needs_a_key(tmp_path, rows, message, fix, times):
+    content = HEADER.replace(",", ";") + rows
+    with pytest.raises(TokenrigError, match=f"line 2: .*{message}"):
+        opened(tmp_path, content)
+    assert opened(tmp_path, content, **fix).times == [0, times]
+
+
+def test_windows_text_is_read_and_said_to_be(tmp_path):
+    data = opened(tmp_path, "café, s'il vous plaît\n\n[INST] 5 €\n".encode("cp1252"))
+    assert data.prompts == ["café, s'il vous plaît", "[INST] 5 €"]
+    assert "Windows-1252" in data.findings
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        b'{"prompt": ',
+        b"17",
+        b'{"prompt": ""}',
+        b'{"prompt": "\xff"}',
+        b'{"prompt": "\\ud83d"}',
+        b'{"prompt": "a", "output_tokens": -1}',
+        b'{"prompt": "a", "output_tokens": NaN}',
+        b'{"prompt": "a", "output_tokens": true}',
+        b'{"prompt": "a", "timestamp": "2024-01-01"}',
+        b'{"prompt": "a", "extra": {"seed": 99999999999999999999999}}',
+        b'{"messages": [{"role": "wizard", "content": "a"}]}',
+        b'{"prompt": "a", "x": ' + b"[" * 70 + b"]" * 70 + b"}",
+        b"[" * 100_000,
+    ],
+    ids=lambda bad: ascii(bad[:45]),
+)
+def test_a_bad_row_is_named_or_skipped_on_request(tmp_path, bad):
+    content = '{"prompt": "é"}\n\n'.encode() + bad + b'\n{"prompt": "b"}\n'
+    with pytest.raises(TokenrigError, match=r"rows\.jsonl, line 3: "):
+        opened(tmp_path, content, "rows.jsonl")
+    data = opened(tmp_path, content, "rows.jsonl", skip_bad_rows=True)
+    assert data.prompts == ["é", "b"]
+    assert f"1 row skipped as bad ({tmp_path}/rows.jsonl, line 3: " in data.findings
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "empty"),
+        ('prompt,osl\n"a\nb",1\nc, d,2\n', "line 4: has 3 cells"),
+        ('prompt,osl\n"a,1\nb,2\n', "line 2: a quote"),
+        ("name,age\nAda,36\n", "data.columns"),
+        ('[{"prompt": "a"},\n{"prompt": "b"}', "line 2: .*closing"),
+        ('[{"prompt": "a"},\n{"prompt":\n oops}]', "line 3: is not valid JSON"),
+        (gzip.compress(b"prompt\na\n")[:-9], "gzip"),
+        (b"PAR1 and no more", "Parquet"),
+        (b"PK\x03\x04", "Excel"),
+        (b"\x01\x02\x00\x00", "not text"),
+    ],
+)
+def test_a_broken_file_is_refused_with_its_cause(tmp_path, content, message):
+    with pytest.raises(TokenrigError, match=message):
+        opened(tmp_path, content, "data.csv")
+
+
+@pytest.mark.parametrize("start", ["", '[{"prompt": "'])
+def test_a_row_over_the_limit_is_refused(tmp_path, start):
+    with pytest.raises(TokenrigError, match="line 1: is longer than the limit"):
+        opened(tmp_path, gzip.compress((start + "a" * (lines.MAX_ROW_CHARACTERS + 1)).encode(), 1))
+
+
+@quickly
+@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff\x1a")), min_size=1, max_size=5))
+def test_text_survives_every_container(tmp_path, monkeypatch, texts):
+    monkeypatch.setattr(json_rows, "CHUNK_CHARACTERS", 7)
+    prompts = [f"x{text}" for text in texts]
+    rows = [{"prompt": prompt, "osl": 1} for prompt in prompts]
+    table = io.StringIO()
+    csv.writer(table).writerows([["prompt", "osl"], *([prompt, 1] for prompt in prompts)])
+    raw_lines = "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+    for content in (rows, raw_lines, json.dumps(rows, indent=1), table.getvalue()):
+        assert opened(tmp_path, content).prompts == prompts
+
+
+KEYS = "prompt text messages conversations turns body input role content value input_length hash_ids output_length "
+KEYS += "timestamp delay session_id extra image audio input_ids tool_calls type"
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "a", "user", "1,5", "1.2.3"])
+OBJECTS = lambda inner: st.dictionaries(st.sampled_from(KEYS.split()), inner, max_size=4)  # noqa: E731
+
+
+@settings(quickly, max_examples=300)
+@given(
+    st.lists(OBJECTS(st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=3) | OBJECTS(inner), max_leaves=6)))
+)
+def test_any_rows_give_calls_or_a_message(tmp_path, rows):
+    with contextlib.suppress(TokenrigError):
+        assert all(opened(tmp_path, rows, skip_bad_rows=True).said)
