@@ -10,8 +10,8 @@ import pytest
 
 from tokenrig.errors import TokenrigError
 from tokenrig.load.preflight import check_context, inspect_server
-from tokenrig.workload.conversation import Longest
 from tokenrig.plan.schema import Plan
+from tokenrig.workload.conversation import Longest
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -23,7 +23,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         server = self.server
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])) or "null")
         server.seen.append((self.path, self.headers, body))
         if other := server.intercept(self, body):
             return self.send(*other)

@@ -44,7 +44,7 @@ def test_ipv6(serve, inspect):
 
 
 def test_another_apis_endpoint_names_the_flag(serve, failure):
-    assert "--api completions" in failure(f"{serve().url}/v1/completions")
+    assert "--api completions" in failure(f"{serve().url}/v1/completions", api="chat")
     assert "--api chat" in failure(f"{serve().url}/v1/chat/completions", api="completions")
 
 

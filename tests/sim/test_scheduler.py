@@ -77,13 +77,13 @@ def test_every_job_finishes_within_the_limits_and_frees_its_blocks(shapes, seqs,
 def test_a_share_hits_every_nth_request_and_probes_do_not_count():
     picker, hit = FaultPicker({"reset": 0.01}), []
     for number in range(1, 301):
-        assert picker.pick(None, 2) is None
-        if picker.pick(None, 3):
+        assert picker.pick(None, is_probe=True) is None
+        if picker.pick(None, is_probe=False):
             hit.append(number)
     assert hit == [100, 200, 300]
 
 
 def test_faults_that_coincide_keep_their_shares():
     picker = FaultPicker({"reset": 0.1, "empty": 0.1, "short": 0.5})
-    counts = Counter(picker.pick(None, 9) for _ in range(1005))
+    counts = Counter(picker.pick(None, is_probe=False) for _ in range(1005))
     assert (counts["reset"], counts["empty"], counts["short"]) == (100, 100, 502)

@@ -50,11 +50,11 @@ def smollm2_tokenizer():
 
 
 @contextlib.contextmanager
-def llama_server(slots=4):
+def llama_server(slots=4, *extra):
     program, model = (need(name, "scripts/setup-llama") for name in ("llama/bin/llama-server", "model.gguf"))
     port = free_port()
     flags = f"--alias smollm2 --host 127.0.0.1 --port {port} -c {2048 * slots} -np {slots} -t 1 --cache-ram 256"
-    command = [program, "-m", model, *flags.split(), "--metrics", "--offline", "--no-ui"]
+    command = [program, "-m", model, *flags.split(), "--metrics", "--offline", "--no-ui", *extra]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             wait_until(lambda: answers(f"http://127.0.0.1:{port}/health"), 60)

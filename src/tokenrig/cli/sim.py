@@ -10,7 +10,7 @@ from tokenrig.sim.settings import Fault, SimSettings
 
 
 def _flag(setting: str) -> str:
-    return "--fault" if setting == "faults" else f"--{setting.replace('_', '-')}"
+    return f"--{setting[:-1]}" if setting in ("faults", "adapters") else f"--{setting.replace('_', '-')}"
 
 
 def _option(name: str) -> click.Option:
@@ -18,6 +18,8 @@ def _option(name: str) -> click.Option:
     if name == "faults":
         text = f"Give a share of requests a fault; repeatable. Kinds: {', '.join(get_args(Fault))}."
         return click.Option([flag, name], multiple=True, metavar="KIND=SHARE", help=text)
+    if name == "adapters":
+        return click.Option([flag, name], multiple=True, metavar="NAME", help=field.description)
     kind = (get_args(field.annotation) or [field.annotation])[0]
     spelling = f"{flag}/--no-{flag[2:]}" if kind is bool else flag
     return click.Option([spelling], type=kind, default=field.default, show_default=True, help=field.description)

@@ -11,7 +11,7 @@ from tokenrig.load.crew import Crew, Worker, WorkerDied, listen
 from tokenrig.load.messages import Go, Prepare, Report, Stop
 from tokenrig.load.tally import Tally
 from tokenrig.load.vigil import Vigil
-from tokenrig.plan.secrets import HIDDEN, scrub
+from tokenrig.plan.secrets import scrub
 from tokenrig.record.model import RunEnd, StageRecord, WorkerHealth
 from tokenrig.record.progress import View
 from tokenrig.record.writer import RunWriter
@@ -24,7 +24,6 @@ _TICK_S = 0.25
 # More often than a worker reports, so that a killed run still counts the requests that it had in flight.
 _STORE_NS = 100_000_000
 _STOP_PATIENCE_NS = 5_000_000_000
-_SHORTEST_FRAGMENT = 4
 
 
 @dataclass
@@ -122,7 +121,7 @@ class Coordinator:
             if record.status == "succeeded":
                 record.shared_tokens = self.reuse.shared_tokens(record.stage, record.conversation, record.call)
             if record.message:
-                record.message = _without_cut_secret(scrub(record.message, self.secrets), self.secrets)
+                record.message = scrub(record.message, self.secrets)
         now = self.clock.now()
         tally.add(worker.number, report, now)
         self.vigil.observe(report, now)
@@ -148,12 +147,3 @@ class Coordinator:
     def _end_with(self, end: RunEnd | None) -> None:
         if end and not self.end:
             self.end = RunEnd(end.reason, end.message and scrub(end.message, self.secrets))
-
-
-def _without_cut_secret(message: str, secrets: tuple[str, ...]) -> str:
-    """A long message is cut short, and may then end with the start of a secret."""
-    if message.endswith("..."):
-        for start in range(len(message) - len("...") - _SHORTEST_FRAGMENT + 1):
-            if any(secret.startswith(message[start:-3]) for secret in secrets):
-                return f"{message[:start]}{HIDDEN}..."
-    return message

@@ -112,8 +112,10 @@ class Exchange:
         if reply.input_tokens:
             record.input_tokens, record.input_source = reply.input_tokens, "server"
         # Some servers send a usage of zeros beside real output.
-        if reply.output_tokens:
+        if reply.output_tokens or reply.results:
             record.output_tokens, record.output_source = reply.output_tokens, "server"
+        if reply.results:  # embeddings and rerank are asked for no output
+            record.requested_output_tokens = None
 
     def _unanswered(self, broken: Broken) -> None:
         if broken.kind == "closed":

@@ -64,8 +64,18 @@ def basic_credentials(url: str) -> str | None:
 
 
 def scrub(text: str, secrets: tuple[str, ...]) -> str:
+    """The text with no secret in it, not even the start of one where a message was cut short with dots."""
     for secret in secrets:
         text = text.replace(secret, HIDDEN)
+    *cut, last = text.split("...")
+    return "...".join([*(_hide_cut_secret(piece, secrets) for piece in cut), last])
+
+
+def _hide_cut_secret(text: str, secrets: tuple[str, ...]) -> str:
+    longest = max(map(len, secrets), default=0)
+    for start in range(max(0, len(text) - longest), len(text) - _SHORTEST_SECRET + 1):
+        if any(secret.startswith(text[start:]) for secret in secrets):
+            return text[:start] + HIDDEN
     return text
 
 

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from tokenrig.plan.values import Seconds, Section, Tokens
 
-ApiName = Literal["chat", "completions"]
+ApiName = Literal["chat", "completions", "responses", "messages", "embeddings", "rerank"]
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _FRAMING_HEADERS = {"content-length", "transfer-encoding"}
@@ -97,6 +97,7 @@ class Target(Section):
     api_key: HeaderValue | None = Field(None, repr=False)
     stream: bool = True
     headers: dict[HeaderName, HeaderValue] = Field({}, repr=False)
+    conversation_header: HeaderName | None = None
     body: BodyFields = {}
     # For these three, None means: send it, unless the probe finds that the server rejects it.
     ignore_eos: bool | None = None

@@ -1,14 +1,16 @@
-"""What a generation API must provide: a parser that gives an `Ask`, and a `Writer` for its reply."""
+"""What an API must provide: a parser that gives an `Ask`, and a `Writer` for its reply."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Annotated, Any, Protocol, TypeVar
 
 import msgspec
 
 from tokenrig.sim.connection import ApiError
 
 T = TypeVar("T")
+Count = Annotated[int, msgspec.Meta(ge=1)]
+JSON_FORMATS = ("json_object", "json_schema")
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +20,12 @@ class Usage:
     output_tokens: int
 
 
-class Writer(Protocol):
+class WholeWriter(Protocol):
+    def whole(self, text: str, reason: str, usage: Usage | None) -> bytes:
+        """The body of a reply that is not streamed."""
+
+
+class Writer(WholeWriter, Protocol):
     """Spells one reply. Events are whole SSE events; `reason` is "length" or "stop"."""
 
     def opening(self) -> list[bytes]: ...
@@ -32,9 +39,6 @@ class Writer(Protocol):
 
     def error(self, error: ApiError) -> bytes: ...
 
-    def whole(self, text: str, reason: str, usage: Usage | None) -> bytes:
-        """The body of a reply that is not streamed."""
-
 
 @dataclass(frozen=True, slots=True)
 class Ask:
@@ -43,8 +47,22 @@ class Ask:
     prompt_text: str
     max_tokens: int | None
     stream: bool
-    echo: bool
-    writer: Writer
+    writer: WholeWriter  # a Writer, if `stream` is set
+    echo: bool = False
+    as_json: bool = False  # the output must be a JSON object
+    pooled: bool = False  # the prompt is only read
+
+
+def forced_tool(offered: list[Any], named: str | None, required: bool) -> str | None:
+    """The tool that the reply must call, if any."""
+    tool = named or (offered[0] if required and offered else None)
+    if (named or required) and not (isinstance(tool, str) and tool in offered):
+        raise ApiError(400, "`tool_choice` needs a matching entry in `tools`.", "tool_choice")
+    return tool
+
+
+def named_event(kind: str, **fields: Any) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (kind.encode(), msgspec.json.encode({"type": kind, **fields}))
 
 
 def decode(body: bytearray, shape: type[T]) -> T:

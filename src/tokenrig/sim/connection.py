@@ -20,7 +20,7 @@ _ERROR_TYPES = {400: "BadRequestError", 401: "AuthenticationError", 404: "NotFou
 
 class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
-        self.status = status
+        self.status, self.message = status, message
         kind = _ERROR_TYPES.get(status) or HTTPStatus(status).phrase.replace(" ", "")
         self.body = msgspec.json.encode({"error": {"message": message, "type": kind, "param": param, "code": status}})
 

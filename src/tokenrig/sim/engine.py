@@ -70,7 +70,7 @@ class Engine(ABC):
             return
         metrics, now = self._metrics, monotonic()
         job.generated += 1
-        metrics.generation_tokens += 1
+        metrics.generation_tokens += not job.pooled
         if job.generated == 1:
             progress.first = now
             metrics.prompt_tokens += job.prompt_tokens
@@ -137,8 +137,7 @@ class FixedEngine(Engine):
 
     def _enter(self, job: Job, arrived: float) -> None:
         job.cached_tokens = len(self.cache.match(job.reusable_keys())) * BLOCK_TOKENS
-        self.cache.reserve(0, job.keys)
-        self.cache.release(0, job.keys)
+        self._remember(job.keys[: job.prompt_tokens // BLOCK_TOKENS])
         self._note_admission(job, arrived)
         heapq.heappush(self._due, (arrived + self._ttft, next(self._order), job))
         if self._due[0][2] is job:
@@ -146,6 +145,11 @@ class FixedEngine(Engine):
 
     def _leave(self, job: Job) -> None:
         """Nothing is held, and the job's heap entry is discarded when it falls due."""
+        self._remember(job.reusable_keys())
+
+    def _remember(self, keys: list[int]) -> None:
+        self.cache.reserve(0, keys)
+        self.cache.release(0, keys)
 
     def _waiting(self) -> int:
         return 0

@@ -8,7 +8,6 @@ from tokenrig.sim.connection import ApiError
 from tokenrig.sim.settings import Fault
 
 KINDS: tuple[Fault, ...] = get_args(Fault)
-_PROBE_TOKENS = 2
 
 
 class FaultPicker:
@@ -19,13 +18,13 @@ class FaultPicker:
         self._requests = 0
         self._dealt: Counter[Fault] = Counter()
 
-    def pick(self, header: bytes | None, max_tokens: int) -> Fault | None:
+    def pick(self, header: bytes | None, is_probe: bool) -> Fault | None:
         if header is not None:
             named = header.decode("latin-1").strip()
             if named not in KINDS:
                 raise ApiError(400, f"x-sim-fault must be one of: {', '.join(KINDS)}.")
             return named
-        if max_tokens <= _PROBE_TOKENS:
+        if is_probe:
             return None
         self._requests += 1
         for share, kind in self._shares:

@@ -1,4 +1,4 @@
-"""Bookkeeping for a paged KV cache whose full prompt blocks can be shared."""
+"""Bookkeeping for a paged KV cache whose full blocks can be shared."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
@@ -6,9 +6,9 @@ from collections.abc import Hashable, Sequence
 BLOCK_TOKENS = 16
 
 
-def block_keys(tokens: Sequence[Hashable]) -> list[int]:
+def block_keys(tokens: Sequence[Hashable], model: str = "") -> list[int]:
     """A key for each full block, which also stands for everything before that block."""
-    keys, key = [], 0
+    keys, key = [], hash(model)
     for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
         key = hash((key, *tokens[end - BLOCK_TOKENS : end]))
         keys.append(key)

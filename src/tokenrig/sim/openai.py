@@ -9,22 +9,32 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.json import encode
 
-from tokenrig.sim.api import Ask, Usage, decode
+from tokenrig.sim.api import JSON_FORMATS, Ask, Count, Usage, decode, forced_tool
 from tokenrig.sim.connection import ApiError
+from tokenrig.sim.prompt import Turn, apply_template, call_text, content_text, plain_text
 
-_Count = Annotated[int, Meta(ge=1)]
+
+class _Function(Struct):
+    name: str
+    arguments: str | dict[str, Any] = ""
 
 
-class _Part(Struct):
-    text: str = ""
+class _Call(Struct):
+    function: _Function
 
 
 class _Message(Struct):
     role: str
-    content: str | list[_Part] | None = None
+    content: str | list[dict[str, Any]] | None = None
+    tool_calls: list[_Call] | None = None
 
-    def text(self) -> str:
-        return " ".join(part.text for part in self.content) if isinstance(self.content, list) else self.content or ""
+    def turn(self) -> Turn:
+        calls = [call_text(call.function.name, str(call.function.arguments)) for call in self.tool_calls or ()]
+        return Turn(self.role, " ".join(filter(None, [content_text(self.content), *calls])))
+
+
+class _Format(Struct):
+    type: str
 
 
 class _StreamOptions(Struct):
@@ -33,16 +43,19 @@ class _StreamOptions(Struct):
 
 class _Body(Struct, kw_only=True):
     model: str | None = None
-    max_tokens: _Count | None = None
+    max_tokens: Count | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     echo: bool | None = None
     n: Literal[1] | None = None
+    response_format: _Format | None = None
 
 
 class _ChatBody(_Body):
     messages: Annotated[list[_Message], Meta(min_length=1)]
-    max_completion_tokens: _Count | None = None
+    max_completion_tokens: Count | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | _Call | None = None
 
 
 class _CompletionBody(_Body):
@@ -57,9 +70,12 @@ class _TokenizeBody(Struct):
 
 def parse_chat(raw: bytearray, model: str) -> Ask:
     body = decode(raw, _ChatBody)
-    text = "\n".join(message.text() for message in body.messages)
+    turns, choice = [message.turn() for message in body.messages], body.tool_choice
+    functions = [tool.get("function") for tool in body.tools or ()]
+    names = [function.get("name") for function in functions if isinstance(function, dict)]
+    tool = forced_tool(names, choice.function.name if isinstance(choice, _Call) else None, choice == "required")
     limit = body.max_completion_tokens or body.max_tokens
-    return _ask(body, _apply_template(body.messages), text, limit, _Writer(body, model, chat=True))
+    return _ask(body, apply_template(turns, body.tools), plain_text(turns), limit, _Writer(body, model, True, tool))
 
 
 def parse_completion(raw: bytearray, model: str) -> Ask:
@@ -80,7 +96,7 @@ def parse_tokenize(raw: bytearray) -> tuple[str | None, list[int]]:
     """The model that was named, and an id for each token."""
     body = decode(raw, _TokenizeBody)
     if body.messages is not None:
-        tokens = _apply_template(body.messages)
+        tokens = apply_template([message.turn() for message in body.messages])
     elif body.prompt is not None:
         tokens = body.prompt.split()
     else:
@@ -88,22 +104,16 @@ def parse_tokenize(raw: bytearray) -> tuple[str | None, list[int]]:
     return body.model, [zlib.crc32(token.encode()) >> 1 for token in tokens]
 
 
-def _apply_template(messages: list[_Message]) -> list[str]:
-    tokens = []
-    for message in messages:
-        tokens += [f"<|{message.role}|>", *message.text().split(), "<|end|>"]
-    tokens.append("<|assistant|>")
-    return tokens
-
-
 def _ask(body: _Body, tokens: Sequence[Hashable], text: str, limit: int | None, writer: "_Writer") -> Ask:
     if body.stream_options and not body.stream:
         raise ApiError(400, "Stream options can only be defined when `stream=True`.", "stream_options")
-    return Ask(body.model, tokens, text, limit, bool(body.stream), bool(body.echo), writer)
+    as_json = bool(writer.tool or (body.response_format and body.response_format.type in JSON_FORMATS))
+    return Ask(body.model, tokens, text, limit, bool(body.stream), writer, bool(body.echo), as_json)
 
 
 class _Writer:
-    def __init__(self, body: _Body, model: str, chat: bool) -> None:
+    def __init__(self, body: _Body, model: str, chat: bool, tool: str | None = None) -> None:
+        self.tool = tool
         self._chat = chat
         self._stream_usage = bool(body.stream_options and body.stream_options.include_usage)
         chat_object = "chat.completion.chunk" if body.stream else "chat.completion"
@@ -111,13 +121,14 @@ class _Writer:
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": chat_object if chat else "text_completion",
             "created": int(time.time()),
-            "model": model,
+            "model": body.model or model,
         }
         # Events differ only in their text, so the rest is encoded once.
         self._before, _, self._after = self._text_event("TEXT", None).rpartition(b'"TEXT"')
 
     def opening(self) -> list[bytes]:
-        return [_event(self._choice({"delta": {"role": "assistant", "content": ""}}, None))] if self._chat else []
+        delta = {"role": "assistant", **(self._call("") if self.tool else {"content": ""})}
+        return [_event(self._choice({"delta": delta}, None))] if self._chat else []
 
     def delta(self, text: str) -> bytes:
         return self._before + encode(text) + self._after
@@ -135,13 +146,20 @@ class _Writer:
         return b"data: %b\n\n" % error.body
 
     def whole(self, text: str, reason: str, usage: Usage | None) -> bytes:
-        content = {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
+        message = {"role": "assistant", **(self._call(text) if self.tool else {"content": text})}
+        content = {"message": message} if self._chat else {"text": text}
         return encode(self._choice(content, reason) | ({"usage": _usage(usage)} if usage else {}))
 
     def _text_event(self, text: str, reason: str | None) -> bytes:
-        return _event(self._choice({"delta": {"content": text}} if self._chat else {"text": text}, reason))
+        delta = {"tool_calls": [{"index": 0, "function": {"arguments": text}}]} if self.tool else {"content": text}
+        return _event(self._choice({"delta": delta} if self._chat else {"text": text}, reason))
+
+    def _call(self, arguments: str) -> dict[str, Any]:
+        call = {"index": 0, "id": f"call_{uuid.uuid4().hex}", "type": "function"}
+        return {"content": None, "tool_calls": [call | {"function": {"name": self.tool, "arguments": arguments}}]}
 
     def _choice(self, content: dict[str, Any], reason: str | None) -> dict[str, Any]:
+        reason = "tool_calls" if reason and self.tool else reason
         return {**self._envelope, "choices": [{"index": 0, **content, "logprobs": None, "finish_reason": reason}]}
 
 

@@ -4,8 +4,10 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
+from typing import cast
 
-from tokenrig.sim.api import Ask, Usage
+from tokenrig.sim.api import Ask, Usage, Writer
 from tokenrig.sim.connection import LAST_CHUNK, ApiError, Connection, chunk
 from tokenrig.sim.engine import Engine
 from tokenrig.sim.kvcache import block_keys
@@ -32,13 +34,14 @@ class Reply:
         self._connection = connection
         self._ask = ask
         self._words = words
+        self._events = cast(Writer, ask.writer)  # used only for a stream
         self._fault = fault
         self._engine = engine
         self._metrics = metrics
         self._settings = settings
         self._write: Callable[[bytes], None] = connection.write
         self._finish: Callable[[], None] = connection.finish
-        self._unsent = [ask.prompt_text] if ask.echo or fault == "echo_prompt" else []
+        self._unsent = [ask.prompt_text] if (ask.echo or fault == "echo_prompt") and not ask.as_json else []
         self._held: list[bytes] = []
         self._delayed: deque[Callable[[], None]] = deque()
         self._ping_timer: asyncio.TimerHandle | None = None
@@ -47,14 +50,21 @@ class Reply:
         half = max(1, max_tokens // 2)
         length = 1 if self._fault == "empty" else half if self._fault == "short" else max_tokens
         self._fault_at = half if self._fault in _MIDWAY_FAULTS else 0
-        keys = block_keys(self._ask.tokens) if self._settings.prefix_cache else []
-        self._job = Job(len(self._ask.tokens), length, keys)
+        ask, words = self._ask, list(islice(self._words, length))
+        if ask.as_json:
+            words[0] = '{"text":"' + words[0].lstrip()
+            words[-1] += '"}'
+        self._words = iter(words)
+        keys = []
+        if self._settings.prefix_cache and not ask.pooled:
+            keys = block_keys([*ask.tokens, *map(str.lstrip, words)], ask.model or self._settings.model)
+        self._job = Job(len(ask.tokens), length, keys, ask.pooled)
         self._connection.on_lost = self._abandon
         if self._ask.stream:
             self._write(self._connection.head(200, None, "text/event-stream; charset=utf-8"))
             if self._fault == "buffer":
                 self._write, self._finish = self._held.append, self._flush
-            for event in self._ask.writer.opening():
+            for event in self._events.opening():
                 self._write(chunk(event))
         if self._fault != "hang":
             self._engine.submit(self._job, arrived, self._stream_token if self._ask.stream else self._collect_token)
@@ -66,12 +76,12 @@ class Reply:
         last, faulty = count == self._job.max_tokens, count == self._fault_at
         self._unsent.append(next(self._words))
         if faulty or (not last and (count - 1) % self._settings.tokens_per_event == 0):
-            self._write(chunk(self._ask.writer.delta("".join(self._unsent))))
+            self._write(chunk(self._events.delta("".join(self._unsent))))
             self._unsent.clear()
         if faulty and not self._survives_fault():
             self._abandon()
         elif last:
-            for event in self._ask.writer.closing(*self._outcome()):
+            for event in self._events.closing(*self._outcome()):
                 self._write(chunk(event))
             self._end_stream()
 
@@ -83,7 +93,7 @@ class Reply:
             case "truncate":
                 self._connection.close()
             case "error_event":
-                self._write(chunk(self._ask.writer.error(_ENGINE_DIED)))
+                self._write(chunk(self._events.error(_ENGINE_DIED)))
                 self._end_stream()
             case "bad_json":
                 self._write(chunk(b'data: {"choices":[{"ind\n\n'))
@@ -92,7 +102,8 @@ class Reply:
         return self._fault in ("bad_json", "stall")
 
     def _end_stream(self) -> None:
-        self._write(LAST_CHUNK if self._fault == "no_done" else chunk(self._ask.writer.end_marker()) + LAST_CHUNK)
+        marker = b"" if self._fault == "no_done" else self._events.end_marker()
+        self._write(chunk(marker) + LAST_CHUNK if marker else LAST_CHUNK)
         self._finish()
 
     def _collect_token(self) -> None:
@@ -119,7 +130,7 @@ class Reply:
 
     def _outcome(self) -> tuple[str, str, Usage | None]:
         job, empty = self._job, self._fault == "empty"
-        reason = "stop" if self._fault in ("short", "empty") else "length"
+        reason = "stop" if self._fault in ("short", "empty") or self._ask.as_json or self._ask.pooled else "length"
         self._metrics.finished[reason] += 1
         usage = Usage(job.prompt_tokens, job.cached_tokens, 0 if empty else job.generated)
         return "" if empty else "".join(self._unsent), reason, None if self._fault == "no_usage" else usage

@@ -9,7 +9,7 @@ from itertools import cycle
 
 from msgspec.json import encode
 
-from tokenrig.sim import openai
+from tokenrig.sim import anthropic, openai, pooling, responses
 from tokenrig.sim.api import Ask
 from tokenrig.sim.connection import ApiError, Connection, Request
 from tokenrig.sim.engine import make_engine
@@ -20,6 +20,7 @@ from tokenrig.sim.reply import Reply
 from tokenrig.sim.settings import SimSettings
 
 _DEFAULT_OUTPUT_TOKENS = 128
+_PROBE_OUTPUT_TOKENS, _PROBE_INPUT_TOKENS = 2, 100
 # After a space, each is one token in common vocabularies too.
 _VOCABULARY = """the of and to in is that it for on with as at by from they we you time year day way world life hand
 part place work week case point home water room book word side kind head house friend power hour game line end city
@@ -35,10 +36,15 @@ class Routes:
         self._faults = FaultPicker(settings.faults)
         self._random = random.Random(settings.seed)
         self._max_len = min(settings.max_model_len, self._engine.cache.capacity * BLOCK_TOKENS)
+        self._served = list(dict.fromkeys([settings.model, *settings.adapters]))
         self._started = int(time.time())
         self._table: dict[bytes, tuple[bytes, Callable[[Request, Connection], None]]] = {
             b"/v1/chat/completions": (b"POST", partial(self._generate, openai.parse_chat)),
             b"/v1/completions": (b"POST", partial(self._generate, openai.parse_completion)),
+            b"/v1/responses": (b"POST", partial(self._generate, responses.parse)),
+            b"/v1/messages": (b"POST", partial(self._generate, anthropic.parse)),
+            b"/v1/embeddings": (b"POST", partial(self._generate, pooling.parse_embeddings)),
+            b"/v1/rerank": (b"POST", partial(self._generate, pooling.parse_rerank)),
             b"/v1/models": (b"GET", self._models),
             b"/health": (b"GET", lambda _, connection: connection.respond(200, b"")),
             b"/metrics": (b"GET", self._scrape),
@@ -48,16 +54,21 @@ class Routes:
 
     def handle(self, request: Request, connection: Connection) -> None:
         path = request.target.partition(b"?")[0]
-        if self._settings.api_key and path.startswith(b"/v1"):
-            expected = f"Bearer {self._settings.api_key}".encode()
-            if not hmac.compare_digest(request.headers.get(b"authorization", b""), expected):
-                raise ApiError(401, "Unauthorized: the API key is missing or wrong.")
+        if path.startswith(b"/v1") and not self._is_authorized(request):
+            raise ApiError(401, "Unauthorized: the API key is missing or wrong.")
+        if path == b"/v1/messages" and b"anthropic-version" not in request.headers:
+            raise ApiError(400, "The anthropic-version header is required.")
         if path not in self._table:
             raise ApiError(404, "Not Found")
         method, route = self._table[path]
         if request.method != method:
             raise ApiError(405, f"This route takes {method.decode()}.")
         route(request, connection)
+
+    def _is_authorized(self, request: Request) -> bool:
+        key = (self._settings.api_key or "").encode()
+        expected = {b"authorization": b"Bearer " + key, b"x-api-key": key}
+        return not key or any(hmac.compare_digest(request.headers.get(name, b""), expected[name]) for name in expected)
 
     def _generate(self, parse: Callable[[bytearray, str], Ask], request: Request, connection: Connection) -> None:
         ask = parse(request.body, self._settings.model)
@@ -71,7 +82,8 @@ class Routes:
                 f"{max_tokens} output tokens and your prompt contains {len(ask.tokens)} input tokens.",
                 "input_tokens",
             )
-        fault = self._faults.pick(request.headers.get(b"x-sim-fault"), max_tokens)
+        is_probe = len(ask.tokens) <= _PROBE_INPUT_TOKENS if ask.pooled else max_tokens <= _PROBE_OUTPUT_TOKENS
+        fault = self._faults.pick(request.headers.get(b"x-sim-fault"), is_probe)
         if fault:
             self._metrics.faults[fault] += 1
             if fault.startswith("http_"):
@@ -81,18 +93,19 @@ class Routes:
         reply.start(max_tokens, request.arrived)
 
     def _check_model(self, model: str | None) -> None:
-        if model and model != self._settings.model:
+        if model and model not in self._served:
             raise ApiError(404, f"The model `{model}` does not exist.", "model")
 
     def _models(self, request: Request, connection: Connection) -> None:
         card = {
-            "id": self._settings.model,
             "object": "model",
             "created": self._started,
             "owned_by": "tokenrig-sim",
             "max_model_len": self._max_len,
         }
-        connection.respond(200, encode({"object": "list", "data": [card]}))
+        base = self._settings.model
+        cards = [{"id": name, **card, "parent": None if name == base else base} for name in self._served]
+        connection.respond(200, encode({"object": "list", "data": cards}))
 
     def _scrape(self, request: Request, connection: Connection) -> None:
         connection.respond(200, self._engine.render_metrics().encode(), "text/plain; version=0.0.4; charset=utf-8")

@@ -12,7 +12,8 @@ class Job:
 
     prompt_tokens: int
     max_tokens: int
-    keys: list[int] = field(default_factory=list)
+    keys: list[int] = field(default_factory=list)  # of the prompt, and of the output to come
+    pooled: bool = False  # its one token stands for the result, and is not output
     generated: int = 0
     cached_tokens: int = 0
     computed: int = 0  # tokens whose KV is in the cache
@@ -102,8 +103,10 @@ class Scheduler:
             step.yielding.append(job)
         if caught_up and tokens == 1 and job.generated:
             step.decoding += 1
-            return
-        step.prefill_tokens += tokens
+            if job.computed % BLOCK_TOKENS:
+                return
+        else:
+            step.prefill_tokens += tokens
         for key in job.keys[job.shared : job.computed // BLOCK_TOKENS]:
             self._cache.share(key)
             job.shared += 1

@@ -19,6 +19,9 @@ class SimSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     model: str = Field(default="sim", min_length=1, max_length=256, description="The served model name.")
+    adapters: tuple[Annotated[str, Field(min_length=1, max_length=256)], ...] = Field(
+        default=(), description="Further model names, each with its own prefix cache; repeatable."
+    )
     max_model_len: int = Field(
         default=131_072, ge=2, le=10**7, description="Most tokens in one request, prompt and output together."
     )
@@ -47,7 +50,7 @@ class SimSettings(BaseModel):
         default=1, ge=1, le=10**6, description="Tokens in each streamed event after the first."
     )
     api_key: str | None = Field(
-        default=None, min_length=1, max_length=4096, repr=False, description="Demand this bearer token on /v1 routes."
+        default=None, min_length=1, max_length=4096, repr=False, description="Demand this key on /v1 routes."
     )
     seed: int = Field(default=0, ge=0, lt=2**64, description="Picks the generated words.")
     faults: dict[Fault, Annotated[float, Field(ge=0, le=1)]] = Field(

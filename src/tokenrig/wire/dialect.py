@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -12,6 +12,8 @@ from tokenrig.wire.failure import ReplyError
 from tokenrig.wire.request import BodyOptions, Request
 
 T = TypeVar("T")
+Count = Annotated[int, msgspec.Meta(ge=0, le=limits.MAX_TOKEN_COUNT)]
+Text = Annotated[str, msgspec.Meta(min_length=1)]
 
 JSON_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
@@ -41,6 +43,8 @@ class Update(msgspec.Struct):
     reasoning: str = ""
     tools: list[ToolFragment] = []
     counts: Counts | None = None
+    input_parts: dict[str, int] = {}  # running totals that add up to the input tokens, where an API splits them
+    results: int = 0  # embeddings or scores
     finish_reason: str | None = None
     model: str | None = None
     extras: dict[str, Any] = {}
@@ -58,6 +62,15 @@ class Api:
     # JSON_ERRORS unless `read` would have found that text, and nothing else, in every one.
     read_plain_text: Callable[[bytes], list[str]] | None = None
     read_plain_reasoning: Callable[[bytes], list[str]] | None = None
+    generates: bool = True  # if not, it never streams and has no output tokens
+    # The fields that can cap the output, the default first. None stands for sending no cap.
+    caps: tuple[str | None, ...] = ("max_tokens", "max_completion_tokens", None)
+    usage_is_optional: bool = False  # a stream has it only when asked
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+def bearer(key: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"}
 
 
 def decode_json(decoder: msgspec.json.Decoder[T], data: bytes) -> T:

@@ -1,13 +1,12 @@
 """OpenAI's chat and completions APIs, as inference servers speak them."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
-from msgspec import Meta, Raw, Struct
+from msgspec import Raw, Struct
 
-from tokenrig.wire.dialect import Api, Counts, ToolFragment, Update, decode_json, keep_extra
+from tokenrig.wire.dialect import Api, Count, Counts, Text, ToolFragment, Update, bearer, decode_json, keep_extra
 from tokenrig.wire.failure import one_line, server_message
-from tokenrig.wire.limits import MAX_TOKEN_COUNT
 from tokenrig.wire.request import BodyOptions, Request, prompt_text, with_user_fields
 
 
@@ -30,22 +29,15 @@ def _completions_body(request: Request, options: BodyOptions) -> dict[str, Any]:
     return _body({"prompt": prompt_text(request) if request.token_ids is None else request.token_ids}, request, options)
 
 
-def _bearer(key: str) -> dict[str, str]:
-    return {"Authorization": f"Bearer {key}"}
-
-
-_Count = Annotated[int, Meta(ge=0, le=MAX_TOKEN_COUNT)]
-
-
 class _Details(Struct, gc=False):
-    cached_tokens: _Count | None = None
-    reasoning_tokens: _Count | None = None
+    cached_tokens: Count | None = None
+    reasoning_tokens: Count | None = None
 
 
 class _Usage(Struct, gc=False):
-    prompt_tokens: _Count | None = None
-    completion_tokens: _Count | None = None
-    reasoning_tokens: _Count | None = None  # where SGLang puts it
+    prompt_tokens: Count | None = None
+    completion_tokens: Count | None = None
+    reasoning_tokens: Count | None = None  # where SGLang puts it
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
 
@@ -144,7 +136,6 @@ def _counts(usage: _Usage) -> Counts:
 
 # Plain events. Every other field that `_read` acts on is typed as empty, so msgspec itself refuses the unusual.
 
-_Text = Annotated[str, Meta(min_length=1)]
 _NoText = Literal[""] | None
 
 
@@ -154,7 +145,7 @@ class _PlainDelta(Struct, gc=False, kw_only=True):
 
 
 class _TextDelta(_PlainDelta, gc=False):
-    content: _Text
+    content: Text
     reasoning_content: _NoText = None
     reasoning: _NoText = None
 
@@ -182,7 +173,7 @@ class _ReasoningChoice(_PlainChoice, gc=False):
 
 
 class _CompletionChoice(_PlainChoice, gc=False):
-    text: _Text
+    text: Text
     delta: None = None
 
 
@@ -225,5 +216,5 @@ def _plain_completion(lines: bytes) -> list[str]:
     return [event.choices[0].text for event in _COMPLETION_EVENT.decode_lines(lines)]
 
 
-CHAT = Api("/chat/completions", _chat_body, _bearer, _read, _plain_text, _plain_reasoning)
-COMPLETIONS = Api("/completions", _completions_body, _bearer, _read, _plain_completion)
+CHAT = Api("/chat/completions", _chat_body, bearer, _read, _plain_text, _plain_reasoning, usage_is_optional=True)
+COMPLETIONS = Api("/completions", _completions_body, bearer, _read, _plain_completion, usage_is_optional=True)

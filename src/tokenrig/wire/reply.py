@@ -72,7 +72,7 @@ class ReplyDecoder:
                     self._finish_stream(broken)
                 else:
                     self._finish_whole(broken)
-                if not reply.kept_bytes:
+                if not (reply.kept_bytes or reply.results):
                     reason = f' (finish_reason "{reply.finish_reason}")' if reply.finish_reason else ""
                     raise ReplyError("empty", f"the reply ended with no output{reason}")
             except ReplyError as error:

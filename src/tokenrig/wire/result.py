@@ -34,6 +34,8 @@ class Reply:
     extras: dict[str, Any] = field(default_factory=dict)
     failure: Failure | None = None
     kept_bytes: int = 0
+    results: int = 0  # embeddings or scores, which stand in place of output
+    _input_parts: dict[str, int] = field(default_factory=dict, repr=False)
     _text: list[str] = field(default_factory=list, repr=False)
     _reasoning: list[str] = field(default_factory=list, repr=False)
     _calls: list[_ToolCall] = field(default_factory=list, repr=False)
@@ -70,6 +72,10 @@ class Reply:
             for name in update.counts.__struct_fields__:
                 if (count := getattr(update.counts, name)) is not None:
                     setattr(self, name, count)
+        if update.input_parts:
+            self._input_parts |= update.input_parts
+            self.input_tokens = sum(self._input_parts.values())
+        self.results += update.results
         if update.finish_reason:
             self.finish_reason = update.finish_reason
         if update.extras:

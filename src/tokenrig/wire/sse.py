@@ -1,5 +1,6 @@
 """Split a byte stream into server-sent events."""
 
+import re
 from collections.abc import Iterator
 
 from tokenrig.wire import limits
@@ -7,6 +8,7 @@ from tokenrig.wire.failure import ReplyError
 
 _BOM = b"\xef\xbb\xbf"
 _LONGEST_PREFIX = len(_BOM + b"data: ")
+_NAMED_HEAD = re.compile(rb"event: (?!error\n)[\w.]{1,80}\ndata: \{")
 
 
 class EventSplitter:
@@ -82,14 +84,17 @@ def _check_size(size: int) -> None:
 
 
 def json_lines(pieces: list[bytes]) -> bytes | None:
-    """One line for each piece, if every piece is exactly one `data: {...}` event; else None.
+    """One line for each piece, if every piece is exactly one `data: {...}` event, all named alike; else None.
 
     Each line starts with "{" and ends with "}", so no valid JSON value can span two of them.
     """
-    insides = [piece[7:-3] for piece in pieces]
+    named = _NAMED_HEAD.match(pieces[0]) if pieces else None
+    head = named[0] if named else b"data: {"
+    start = len(head)
+    insides = [piece[start:-3] for piece in pieces]
     flat = b"".join(insides)
     if 10 in flat or 13 in flat or len(flat) + 2 > limits.MAX_EVENT_BYTES:
         return None
-    if b"data: {%b}\n\n" % b"}\n\ndata: {".join(insides) != b"".join(pieces):
+    if b"%b%b}\n\n" % (head, (b"}\n\n" + head).join(insides)) != b"".join(pieces):
         return None
     return b"{%b}" % b"}\n{".join(insides)

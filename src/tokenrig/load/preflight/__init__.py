@@ -2,6 +2,6 @@
 
 from tokenrig.load.preflight.connection import http_client, is_alive
 from tokenrig.load.preflight.endpoint import root_url
-from tokenrig.load.preflight.inspection import Inspection, inspect_server
+from tokenrig.load.preflight.inspection import Inspection, check_context, inspect_server
 
-__all__ = ["Inspection", "http_client", "inspect_server", "is_alive", "root_url"]
+__all__ = ["Inspection", "check_context", "http_client", "inspect_server", "is_alive", "root_url"]

@@ -8,6 +8,7 @@ from tokenrig.workload.text import Writer
 from tokenrig.workload.tokenizer import Tokenizer
 
 SHORT_PROMPT, LONG_PROMPT = 16, 80
+_TEMPLATED_APIS = ("chat", "responses", "messages", "rerank")
 _SLOPE_TOLERANCE = 0.02
 _MOST_ADDED_TOKENS = 4
 _FEWEST_TOKENS_PER_WORD, _MOST_TOKENS_PER_WORD = 0.25, 16.0
@@ -64,6 +65,6 @@ def settle_counting(
 
     if overhead is None or overhead < 0:
         return Counting(writer, added, None, findings)
-    if api == "chat":
+    if api in _TEMPLATED_APIS:
         return Counting(writer, added, overhead, findings)
     return Counting(writer, overhead if overhead <= _MOST_ADDED_TOKENS else added, None, findings)

@@ -8,17 +8,23 @@ from urllib.request import getproxies_environment, proxy_bypass_environment  # t
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.secrets import basic_credentials, public_url
 from tokenrig.plan.target import Target
+from tokenrig.wire.apis import APIS
 
 KEY_VARIABLE = "TOKENRIG_API_KEY"
-# Chat comes first because its path ends with the other's.
-_API_PATHS = {"chat": "/chat/completions", "completions": "/completions"}
+_API_PATHS = {name: api.path for name, api in APIS.items()}
+
+
+def implied_api(url: str) -> str | None:
+    """The API whose full endpoint this is."""
+    path = urlsplit(url).path.rstrip("/")
+    return next((name for name, ending in _API_PATHS.items() if path.endswith(ending)), None)
 
 
 def endpoint_url(url: str, api: str) -> str:
     """The API's full URL, with the query kept and the user and password taken out."""
     parts = urlsplit(url)
     path = parts.path.rstrip("/")
-    implied = next((name for name, ending in _API_PATHS.items() if path.endswith(ending)), None)
+    implied = implied_api(url)
     if implied not in (None, api):
         raise TokenrigError(
             f"{public_url(url)} is the {implied} endpoint, but the API is {api}; "
@@ -90,21 +96,19 @@ def environment_key() -> str:
 
 
 def request_headers(target: Target, url: str) -> dict[str, str]:
-    """The key's header, then the user's, each of which replaces any earlier one of its name."""
-    pairs = list(target.headers.items())
-    if authorization := _authorization(target, url):
-        pairs.insert(0, ("Authorization", authorization))
+    """The API's headers and the key's, then the user's, each of which replaces any earlier one of its name."""
+    pairs = [*APIS[target.api].headers.items(), *_credentials(target, url).items(), *target.headers.items()]
     return dict({name.lower(): (name, value) for name, value in pairs}.values())
 
 
-def _authorization(target: Target, url: str) -> str | None:
+def _credentials(target: Target, url: str) -> dict[str, str]:
     if credentials := basic_credentials(url):
         if target.api_key:
             raise TokenrigError(
                 "--api-key and the URL's user and password both need the Authorization header; give one"
             )
-        return f"Basic {credentials}"
+        return {"Authorization": f"Basic {credentials}"}
     key = environment_key() if target.api_key is None else target.api_key
     if not (key.isascii() and key.isprintable()):
         raise TokenrigError(f"{KEY_VARIABLE} must be one line of ASCII; correct it, or give --api-key")
-    return f"Bearer {key}" if key else None
+    return APIS[target.api].auth_headers(key) if key else {}

@@ -9,10 +9,10 @@ from tokenrig.load.preflight.probe import Answer, Refusal
 from tokenrig.load.preflight.refusals import describe
 from tokenrig.plan.target import Target
 from tokenrig.record.model import Finding
+from tokenrig.wire.apis import APIS
 from tokenrig.wire.request import BodyOptions
 
 Send = Callable[[BodyOptions], Answer | Refusal]
-_CAPS = ("max_tokens", "max_completion_tokens")
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,30 @@ class _Suspect:
 
 
 def first_options(target: Target) -> BodyOptions:
+    api = APIS[target.api]
+    cap = None if target.max_tokens_field == "none" else target.max_tokens_field or api.caps[0]
     return BodyOptions(
-        stream=target.stream,
-        include_usage=target.include_usage is not False,
-        ignore_eos=target.ignore_eos is not False,
-        max_tokens_field=None if target.max_tokens_field == "none" else target.max_tokens_field or "max_tokens",
+        stream=api.generates and target.stream,
+        include_usage=api.usage_is_optional and target.include_usage is not False,
+        ignore_eos=api.generates and target.ignore_eos is not False,
+        max_tokens_field=cap if cap in api.caps else api.caps[0],
         extra=dict(target.body),
     )
+
+
+def unused_settings(target: Target) -> list[Finding]:
+    """A finding for each setting that the API has no place for."""
+    api, cap = APIS[target.api], target.max_tokens_field
+    unused = {
+        "--ignore-eos": target.ignore_eos and not api.generates,
+        "--no-include-usage": target.include_usage is False and not api.usage_is_optional,
+        f"--max-tokens-field {cap}": cap and (None if cap == "none" else cap) not in api.caps,
+    }
+    return [
+        Finding("setting_unused", f"{flag} has no effect with --api {target.api}.", "Remove it.")
+        for flag, given in unused.items()
+        if given
+    ]
 
 
 def negotiate(target: Target, url: str, send: Send) -> tuple[BodyOptions, Answer | Refusal, list[Finding]]:
@@ -111,8 +128,8 @@ def _suspects(target: Target, options: BodyOptions) -> list[_Suspect]:
                 "It is left out, so the server may report no token counts; give --tokenizer to have them counted.",
             )
         )
-    if options.max_tokens_field:
-        other = next(name for name in _CAPS if name != options.max_tokens_field)
+    other = next((name for name in APIS[target.api].caps if name not in (None, options.max_tokens_field)), None)
+    if options.max_tokens_field and other:
         suspects.append(
             _Suspect(
                 options.max_tokens_field,

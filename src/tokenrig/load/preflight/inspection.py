@@ -9,15 +9,24 @@ from tokenrig.errors import TokenrigError
 from tokenrig.load.preflight import endpoint
 from tokenrig.load.preflight.connection import find_address, http_client
 from tokenrig.load.preflight.counting import LONG_PROMPT, SHORT_PROMPT, Line, fit, settle_counting
-from tokenrig.load.preflight.fields import first_options, negotiate
-from tokenrig.load.preflight.models import PLACEHOLDER, Listed, ModelList, judge_model, list_models
+from tokenrig.load.preflight.fields import first_options, negotiate, unused_settings
+from tokenrig.load.preflight.models import (
+    PLACEHOLDER,
+    Listed,
+    ModelList,
+    judge_model,
+    list_models,
+    same_model,
+    workload_models,
+)
 from tokenrig.load.preflight.probe import Answer, Refusal, probe
 from tokenrig.load.preflight.refusals import describe, explain_refusal
 from tokenrig.load.route import Route
 from tokenrig.plan.schema import Plan
-from tokenrig.plan.secrets import HIDDEN, public_url, scrub, secrets_of
+from tokenrig.plan.secrets import public_url, scrub, secrets_of
 from tokenrig.plan.target import Target
 from tokenrig.record.model import Finding
+from tokenrig.workload.conversation import Longest
 from tokenrig.workload.text import Writer, make_writer
 from tokenrig.workload.tokenizer import Tokenizer, load_tokenizer
 
@@ -25,7 +34,6 @@ Notify = Callable[[str], None]
 
 _SIMULATOR = "tokenrig-sim"
 _UNUSED_PROXY = "proxy variables are set, but are used only with --proxy env"
-_SHORTEST_FRAGMENT = 4
 
 
 @dataclass(frozen=True)
@@ -35,14 +43,17 @@ class Inspection:
     writer: Writer = field(repr=False)
     added_tokens: int  # what the server adds to a plain completions prompt, such as BOS
     template_tokens: int | None  # what the chat template adds
+    room: int | None  # the context length, less the template
     server: dict[str, str | int | None]
     simulated: bool
     findings: list[Finding]
     secrets: tuple[str, ...] = field(repr=False)
 
 
-def inspect_server(plan: Plan, url: str, *, salt: str, longest_request: int | None, notify: Notify) -> Inspection:
+def inspect_server(plan: Plan, url: str, *, salt: str, notify: Notify) -> Inspection:
     """Check that the run can work, or raise TokenrigError. `notify` may be called from another thread."""
+    if "api" not in plan.target.model_fields_set and (api := endpoint.implied_api(url)):
+        plan = plan.model_copy(update={"target": plan.target.model_copy(update={"api": api})})
     full_url = endpoint.endpoint_url(url, plan.target.api)
     proxy = endpoint.choose_proxy(plan.target.proxy, full_url)
     keyed = plan.target.model_copy(update={"api_key": plan.target.api_key or endpoint.environment_key() or None})
@@ -50,7 +61,7 @@ def inspect_server(plan: Plan, url: str, *, salt: str, longest_request: int | No
     try:
         route = _first_route(plan.target, url, full_url, proxy)
         with http_client(route) as client:
-            return _inspect(plan, client, route, salt, longest_request, notify, secrets)
+            return _inspect(plan, client, route, salt, notify, secrets)
     except httpx.InvalidURL as error:
         raise TokenrigError(
             _public(f"{public_url(full_url)} is not a usable URL ({error}); check --url", secrets)
@@ -80,6 +91,7 @@ def _first_route(target: Target, url: str, full_url: str, proxy: str | None) -> 
         keep_alive=target.keep_alive,
         timeout=target.timeout,
         stall_timeout=target.stall_timeout,
+        conversation_header=target.conversation_header,
     )
 
 
@@ -88,17 +100,18 @@ def _inspect(
     client: httpx.Client,
     route: Route,
     salt: str,
-    longest_request: int | None,
     notify: Notify,
     secrets: tuple[str, ...],
 ) -> Inspection:
     target, workload = plan.target, plan.workload
     listing = list_models(client, route)
-    if target.model is None and listing.models:
-        route = replace(route, model=listing.models[0].name)
+    named = workload_models(workload)
+    asked = target.model or next(iter(named), None)
+    route = replace(route, model=asked or (listing.models[0].name if listing.models else PLACEHOLDER))
     writer = make_writer(None, salt)
     route, answer, findings = _first_answer(target, client, route, listing, writer, notify)
-    findings = _proxy_findings(target, route) + judge_model(target.model, route.model, answer.model, listing) + findings
+    findings = _proxy_findings(target, route) + judge_model(asked, route.model, answer.model, listing) + findings
+    findings += unused_settings(target) + _check_models(client, route, named, listing, writer, notify)
     listed = listing.find(route.model) or listing.find(answer.model) or Listed(route.model)
 
     tokenizer = None
@@ -108,7 +121,6 @@ def _inspect(
     line = _calibrate(client, route, tokenizer, writer, answer, notify)
     counting = settle_counting(line, route.api, tokenizer, writer, listed.root)
     context_length = target.context_length or listed.context_length
-    _check_context(route, context_length, longest_request, counting.template_tokens or 0)
 
     software = answer.software or listed.owner
     return Inspection(
@@ -117,6 +129,7 @@ def _inspect(
         writer=counting.writer,
         added_tokens=counting.added_tokens,
         template_tokens=counting.template_tokens,
+        room=context_length and context_length - (counting.template_tokens or 0),
         server={
             "url": public_url(route.url),
             "model": _public(route.model, secrets),
@@ -145,6 +158,27 @@ def _first_answer(
     return replace(route, options=options, server_hangs_up=outcome.hung_up), outcome, findings
 
 
+def _check_models(
+    client: httpx.Client, route: Route, names: list[str], listing: ModelList, writer: Writer, notify: Notify
+) -> list[Finding]:
+    """Each of the workload's models must be listed, or answer a probe."""
+    findings = []
+    for name in names:
+        if name == route.model or listing.find(name):
+            continue
+        outcome = probe(client, replace(route, model=name), writer.text(f"probe/{name}", SHORT_PROMPT), notify)
+        if isinstance(outcome, Refusal):
+            problem = f"failed a probe ({describe(outcome)})"
+        elif listing.models and outcome.model and not same_model(name, outcome.model):
+            problem = f"was answered as '{outcome.model}'"
+        else:
+            findings += judge_model(name, name, outcome.model, listing)
+            continue
+        served = f" to one of: {listing.names()}" if listing.models else ""
+        raise TokenrigError(f"the workload's model '{name}' {problem}; load it, or correct workload.models{served}")
+    return findings
+
+
 def _calibrate(
     client: httpx.Client, route: Route, tokenizer: Tokenizer | None, writer: Writer, first: Answer, notify: Notify
 ) -> Line | str:
@@ -165,14 +199,19 @@ def _calibrate(
     return fit(*points)
 
 
-def _check_context(route: Route, limit: int | None, longest_request: int | None, template: int) -> None:
-    if limit is not None and longest_request is not None and longest_request + template > limit:
-        parts = f"prompt, output and {template} for the chat template" if template else "prompt and output"
-        raise TokenrigError(
-            f"the longest request needs {longest_request + template} tokens ({parts}), but the context length at "
-            f"{public_url(route.url)} is {limit}; lower --input-tokens or --output-tokens, "
-            "or give --context-length if that limit is wrong"
-        )
+def check_context(server: Inspection, longest: Longest | None) -> None:
+    """Refuse a workload whose longest request cannot fit."""
+    if server.room is None or longest is None or longest.tokens <= server.room:
+        return
+    template = server.template_tokens or 0
+    parts = f"prompt, output and {template} for the chat template" if template else "prompt and output"
+    which = f"the request at {longest.where}" if longest.where else "the longest request"
+    fix = f"set data.max_total_tokens to {server.room}" if longest.where else "lower --input-tokens or --output-tokens"
+    raise TokenrigError(
+        f"{which} needs {longest.tokens + template} tokens ({parts}), but the context length at "
+        f"{public_url(server.route.url)} is {server.room + template}; {fix}, "
+        "or give --context-length if that limit is wrong"
+    )
 
 
 def _proxy_findings(target: Target, route: Route) -> list[Finding]:
@@ -186,9 +225,6 @@ def _proxy_findings(target: Target, route: Route) -> list[Finding]:
 
 
 def _public(text: str, secrets: tuple[str, ...]) -> str:
-    """One printable line with no secret in it, not even the start of one in a message that was cut short."""
+    """One printable line with no secret in it."""
     text = scrub(text, secrets)
-    for secret in secrets:
-        for end in range(len(secret) - 1, _SHORTEST_FRAGMENT - 1, -1):
-            text = text.replace(f"{secret[:end]}...", f"{HIDDEN}...")
     return "".join(char if char.isprintable() else "\ufffd" for char in " ".join(text.split()))

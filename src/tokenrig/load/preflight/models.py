@@ -14,6 +14,7 @@ from tokenrig.load.preflight.connection import CONNECT_TIMEOUT_S, explain_transp
 from tokenrig.load.preflight.endpoint import models_url
 from tokenrig.load.route import Route
 from tokenrig.plan.secrets import public_url
+from tokenrig.plan.workload import Workload
 from tokenrig.record.model import Finding
 
 PLACEHOLDER = "default"  # what is asked for when neither the user nor the server names a model
@@ -51,6 +52,11 @@ class ModelList:
     def names(self) -> str:
         more = f" and {len(self.models) - 5} more" if len(self.models) > 5 else ""
         return ", ".join(model.name for model in self.models[:5]) + more
+
+
+def workload_models(workload: Workload) -> list[str]:
+    """The models that the workload names, in order."""
+    return list(dict.fromkeys(name for part in (workload, *(workload.mix or ())) for name in part.models or ()))
 
 
 def list_models(client: httpx.Client, route: Route) -> ModelList:

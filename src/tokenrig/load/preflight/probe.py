@@ -18,6 +18,7 @@ from tokenrig.wire.reply import ReplyDecoder
 from tokenrig.wire.request import Request
 
 OUTPUT_TOKENS = 2
+_OPENAI_LEAST_OUTPUT_TOKENS = 16  # its Responses API refuses a lower cap
 RETRY_PAUSES_S = (0.2, 0.6)
 NOTIFY_AFTER_S = 3.0
 # A server that ignores the cap, or was sent none, has shown by then that it works.
@@ -58,27 +59,33 @@ class Refusal:
 def probe(client: httpx.Client, route: Route, prompt: str, notify: Callable[[str], None]) -> Answer | Refusal:
     """Send the prompt, and again after a fault that may be a passing one."""
     waiting = f"Waiting for {public_url(route.url)} to answer a {OUTPUT_TOKENS}-token probe; --timeout limits the wait"
-    body = _body(route, prompt)
     timer = threading.Timer(NOTIFY_AFTER_S, notify, [waiting])
     timer.daemon = True
     timer.start()
     try:
-        for pause in RETRY_PAUSES_S:
-            outcome = _attempt(client, route, body)
-            if isinstance(outcome, Answer) or not outcome.may_pass:
-                return outcome
-            time.sleep(pause)
-        return _attempt(client, route, body)
+        outcome = _persist(client, route, _body(route, prompt, OUTPUT_TOKENS))
+        if isinstance(outcome, Refusal) and outcome.status == 400 and "max_output_tokens" in outcome.message:
+            return _persist(client, route, _body(route, prompt, _OPENAI_LEAST_OUTPUT_TOKENS))
+        return outcome
     finally:
         timer.cancel()
 
 
-def _body(route: Route, prompt: str) -> bytes:
+def _persist(client: httpx.Client, route: Route, body: bytes) -> Answer | Refusal:
+    for pause in RETRY_PAUSES_S:
+        outcome = _attempt(client, route, body)
+        if isinstance(outcome, Answer) or not outcome.may_pass:
+            return outcome
+        time.sleep(pause)
+    return _attempt(client, route, body)
+
+
+def _body(route: Route, prompt: str, cap: int) -> bytes:
     extra = {
-        name: OUTPUT_TOKENS if name in _LENGTH_FIELDS and value not in (None, 0, 1) else value
+        name: cap if name in _LENGTH_FIELDS and value not in (None, 0, 1) else value
         for name, value in route.options.extra.items()
     }
-    request = Request(route.model, [{"role": "user", "content": prompt}], OUTPUT_TOKENS)
+    request = Request(route.model, [{"role": "user", "content": prompt}], cap)
     return msgspec.json.encode(APIS[route.api].body(request, replace(route.options, extra=extra)))
 
 
@@ -137,7 +144,7 @@ def _read(response: httpx.Response, route: Route, started: float) -> Answer | Re
     except (httpx.NetworkError, httpx.ProtocolError):
         broken = "the connection closed"
     failure = decoder.finish(time.monotonic_ns(), broken).failure
-    if failure is None or failure.kind == "empty":
+    if failure is None or (failure.kind == "empty" and APIS[route.api].generates):
         return Answer(reply.model, reply.input_tokens, headers.get("server"))
     return Refusal(failure.kind, failure.message, status, headers.get("location"))
 

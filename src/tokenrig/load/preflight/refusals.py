@@ -10,6 +10,7 @@ from tokenrig.load.preflight.models import PLACEHOLDER, ModelList
 from tokenrig.load.preflight.probe import Refusal
 from tokenrig.load.route import Route
 from tokenrig.plan.secrets import public_url
+from tokenrig.wire.apis import APIS
 
 
 def describe(refusal: Refusal) -> str:
@@ -52,6 +53,10 @@ def _redirect_target(url: str, location: str | None) -> str:
 def _key_fix(route: Route) -> str:
     if any(name.lower() == "authorization" for name in route.headers):
         fix = f"the credentials were refused: check --api-key, {KEY_VARIABLE}, or the URL's user and password"
+    elif "x-api-key" in route.headers:
+        fix = (
+            "the key was refused: check --api-key; a server that reads no x-api-key needs --header 'Authorization: ...'"
+        )
     else:
         fix = f"give the server's key with --api-key, or in {KEY_VARIABLE}"
     if os.environ.get("OPENAI_API_KEY"):
@@ -67,15 +72,19 @@ def _request_fix(refusal: Refusal, route: Route, listing: ModelList) -> str:
         return "this server does not stream: add --no-stream" if "one json reply" in said else "check the path in --url"
     if listing.lacks(route.model):
         return f"it lists no model '{route.model}': {listing.suggest(route.model)}"
-    if route.api == "chat" and re.search(r"chat[ _]template|template (not found|error)", said):
+    if route.api in ("chat", "responses", "messages") and re.search(
+        r"chat[ _]template|template (not found|error)", said
+    ):
         return "the model has no usable chat template: use --api completions"
     if route.options.stream and re.search(r"\bstream(ing)?\b", said) and refusal.kind.startswith("http_"):
         return "if the server cannot stream, add --no-stream"
     if not listing.models and "model" in said:
         return "name the model with --model" if route.model == PLACEHOLDER else "check --model"
     if refusal.status in (404, 405, 501):
+        if not APIS[route.api].generates:
+            return f"check the path in --url, and that the server was started for {route.api}"
         return f"check the path in --url, or try --api {'completions' if route.api == 'chat' else 'chat'}"
-    if re.search(r"max_(completion_)?tokens", said):
+    if re.search(r"max_(completion_|output_)?tokens", said) and None in APIS[route.api].caps:
         return "to send no cap on the output, use --max-tokens-field none"
     if not listing.models and route.model == PLACEHOLDER:
         return "the server lists no models: name one with --model, and see the server's log"
