@@ -193,6 +193,18 @@ def test_sub_agents_run_beside_their_parent(origin):
     assert waits(read(WEKA, coding(origin))) == expected
 
 
+@pytest.mark.parametrize(("operation", "sent", "noted"), [("Chat ", 2, 0), ("INVOKE_AGENT", 1, 0), ("talk", 1, 1)])
+def test_only_an_agents_own_spans_are_left_out_in_silence(operation, sent, noted):
+    notes = []
+    turns = otel([span(0, 1, [user("a")]), span(1, 2, [user("b")], **{"operation.name": operation})], notes)
+    assert (len(turns), len(notes)) == (sent, noted)
+
+
+def test_hashes_may_be_written_as_text_or_with_a_point():
+    requests = [request(t, ids) for t, ids in enumerate([[1, 2], ["1", "2"], [1.0, 2.0]])]
+    assert len({turn.messages[0].parts[0] for turn in read(WEKA, {"block_size": 4, "requests": requests})}) == 1
+
+
 def test_think_time_is_the_pause_where_the_servers_time_is_unknown():
     trace = {"models": [], "requests": [request(0, [1]), request(30, [1, 2], think_time=4)]}
     assert waits(read(WEKA, trace)) == [((), 0), ((0,), 4)]

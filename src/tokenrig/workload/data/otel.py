@@ -11,9 +11,10 @@ from tokenrig.workload.data.agent_replies import Replies
 from tokenrig.workload.data.cells import BadRow, Cells, shown
 from tokenrig.workload.data.containers import read_rows
 from tokenrig.workload.data.notes import Notes
-from tokenrig.workload.data.rows import Format, Item, Reading, Row, Turn
+from tokenrig.workload.data.rows import Format, Item, Reading, Row, Turn, plain_name
 
-_MODEL_CALLS = ("chat", "text_completion", "generate_content")
+_MODEL_CALLS = ("chat", "textcompletion", "generatecontent")
+_AGENT_STEPS = ("invokeagent", "invokeworkflow", "createagent", "executetool")
 _ERROR_CODES = ("2", "ERROR", "STATUS_CODE_ERROR")
 _CLOCK_SKEW_S = 0.001
 
@@ -121,13 +122,16 @@ def _model_calls(recorded: list[dict[str, Any]], place: str, reading: Reading) -
         where = f"span {shown(span.get('span_id', 'name'))}"
         attributes = span.get("attributes") or {}
         attributes = attributes if isinstance(attributes, dict) else _pairs(attributes)
-        operation = attributes.get("gen_ai.operation.name")
+        operation = plain_name(str(attributes.get("gen_ai.operation.name") or ""))
         if not attributes.get("gen_ai.input.messages"):
             if operation in _MODEL_CALLS:
                 advice = "Turn on the recording of message content where the trace is made."
                 reading.note("left out for having no gen_ai.input.messages", f"{place}, {where}", advice)
-        elif operation and operation not in _MODEL_CALLS:
+        elif operation in _AGENT_STEPS:
             continue  # An agent's span repeats the messages of the model calls under it.
+        elif operation and operation not in _MODEL_CALLS:
+            advice = "Set gen_ai.operation.name to chat if they are model calls."
+            reading.note("left out for an unknown operation", f"{place}, {where}", advice)
         elif _failed(span) and not reading.data.include_errors:
             reading.note("left out as recorded errors", f"{place}, {where}", "Set data.include_errors to send them.")
         else:

@@ -1,5 +1,6 @@
 """Weka's traces of coding agents: lengths, times and block hashes, with no text."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 
 from tokenrig.workload.conversation import Filler, Message
 from tokenrig.workload.data.agent_graph import Graph, kept, mappings
-from tokenrig.workload.data.cells import BadRow
+from tokenrig.workload.data.cells import BadRow, shown
 from tokenrig.workload.data.rows import Format, Item, Reading, Row, Turn
 
 BLOCK_TOKENS = 64
@@ -102,9 +103,17 @@ def _lengths(entry: dict[str, Any], reading: Reading) -> tuple[int, int, list[in
     if input_tokens is None or output_tokens is None:
         raise BadRow("a request lacks `in` or `out`; give both token counts")
     hash_ids = entry.get("hash_ids") or []
-    if not isinstance(hash_ids, list) or not set(map(type, hash_ids)) <= {int}:
+    if not isinstance(hash_ids, list):
         raise BadRow("hash_ids must be a list of whole numbers")
+    if not set(map(type, hash_ids)) <= {int}:
+        hash_ids = [_hash_id(written) for written in hash_ids]
     return max(1, input_tokens), max(1, output_tokens), hash_ids
+
+
+def _hash_id(written: Any) -> int:
+    if not re.fullmatch(r"-?[0-9]{1,40}", digits := str(written).removesuffix(".0")):
+        raise BadRow(f"hash_ids has {shown(written)}; write whole numbers")
+    return int(digits)
 
 
 WEKA = Format("weka", lambda row: row.has("requests") and (row.has("models") or row.has("block_size")), _read)
