@@ -11,8 +11,9 @@ from tokenrig.workload.synthetic import Synthetic
 
 
 def due_s(seed=0, **load):
-    schedule = make_schedule(0, Load(**load).resolved_stages()[0], Synthetic(8, 4, 0), seed)
-    times = [due / 1e9 for due in schedule.due_times()]
+    source = Synthetic(8, 4, 0)
+    schedule = make_schedule(0, Load(**load).resolved_stages()[0], source, seed)
+    times = [due / 1e9 for due in schedule.due_times(source)]
     assert len(times) == schedule.planned
     return times
 

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
@@ -17,8 +17,16 @@ _OWN_FIELDS = {
     "stream": "target.stream (--no-stream)",
     "model": "target.model (--model)",
     "messages": "the workload",
-    "prompt": "the workload",
+    **dict.fromkeys(("prompt", "input", "query", "documents"), "the workload"),
 }
+
+
+def implied_api(url: str) -> str | None:
+    """The API whose full endpoint this is."""
+    path = url.rpartition("://")[2].partition("#")[0].partition("?")[0].rstrip("/")
+    if path.endswith("/chat/completions"):
+        return "chat"
+    return next((name for name in get_args(ApiName) if name != "chat" and path.endswith(f"/{name}")), None)
 
 
 def _url(text: str) -> str:
@@ -109,3 +117,10 @@ class Target(Section):
     keep_alive: bool = True
     proxy: Annotated[str, AfterValidator(_proxy)] | None = Field(None, repr=False)
     tls: Tls = Tls()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _api_from_url(cls, keys: Any) -> Any:
+        url = keys.get("url") if isinstance(keys, dict) else None
+        api = implied_api(url) if isinstance(url, str) else None
+        return {"api": api} | keys if api else keys

@@ -123,7 +123,10 @@ def open_session(plan: Plan, view: View, signals: Signals) -> Iterator[Session]:
         check_context(server, source.longest)
         check_file_limit(workload.stages, workers)
         if plan.load.reset_cache:
-            reset_cache(server.route)
+            try:
+                reset_cache(server.route)
+            except TokenrigError as error:
+                raise TokenrigError(scrub(str(error), server.secrets)) from None
         stamps = hold_kernel_stamps() if plan.load.stamps == "auto" else None
         if stamps:
             stack.enter_context(stamps)

@@ -55,7 +55,7 @@ def _source(traffic: Traffic, context: Context, scope: str, prefix_scope: str) -
     if traffic.images or traffic.audio or traffic.video:
         from tokenrig.workload.media_parts import with_media
 
-        source = with_media(source, traffic, context.seed)
+        source = with_media(source, traffic, context.seed, scope)
     if traffic.models or traffic.response_format or traffic.cancel_share:
         cancelling = traffic.cancel_share, traffic.cancel_after
         source = Adjusted(source, context.seed, scope, traffic.models, traffic.response_format, *cancelling)

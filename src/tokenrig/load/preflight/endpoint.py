@@ -7,17 +7,11 @@ from urllib.request import getproxies_environment, proxy_bypass_environment  # t
 
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.secrets import basic_credentials, public_url
-from tokenrig.plan.target import Target
+from tokenrig.plan.target import Target, implied_api
 from tokenrig.wire.apis import APIS
 
 KEY_VARIABLE = "TOKENRIG_API_KEY"
 _API_PATHS = {name: api.path for name, api in APIS.items()}
-
-
-def implied_api(url: str) -> str | None:
-    """The API whose full endpoint this is."""
-    path = urlsplit(url).path.rstrip("/")
-    return next((name for name, ending in _API_PATHS.items() if path.endswith(ending)), None)
 
 
 def endpoint_url(url: str, api: str) -> str:

@@ -52,8 +52,6 @@ class Inspection:
 
 def inspect_server(plan: Plan, url: str, *, salt: str, notify: Notify) -> Inspection:
     """Check that the run can work, or raise TokenrigError. `notify` may be called from another thread."""
-    if "api" not in plan.target.model_fields_set and (api := endpoint.implied_api(url)):
-        plan = plan.model_copy(update={"target": plan.target.model_copy(update={"api": api})})
     full_url = endpoint.endpoint_url(url, plan.target.api)
     proxy = endpoint.choose_proxy(plan.target.proxy, full_url)
     keyed = plan.target.model_copy(update={"api_key": plan.target.api_key or endpoint.environment_key() or None})
