@@ -183,3 +183,9 @@ def test_public_traces_have_their_published_totals(tmp_path, name, totals):
     written = sum(part.tokens for call in data.calls for part in call.messages[0].parts)
     assert (len(data.calls), written, sum(out for _, out in data.lengths), round(data.times[-1])) == totals
     assert data.findings == ""
+
+
+def test_two_traces_share_no_text_and_a_missing_length_is_mentioned(tmp_path):
+    one, again, other = (opened(tmp_path, "input_tokens,osl\n30,\n", name, format="table") for name in "aab")
+    assert one.prompts == again.prompts != other.prompts
+    assert "1 row with no output length" in one.findings

@@ -27,7 +27,7 @@ quickly = settings(derandomize=True, deadline=None, suppress_health_check=[Healt
         ROWS,
         "Prompt\nAzure trace, November\n\n" + HEADER.lower() + ROWS,
         "sep=;\n" + (HEADER + ROWS).replace(",", ";").replace(".", ","),
-        "Timestamp ; Context Tokens ; Generated Tokens\n16.11.2023 18:17:03,25;4.808;10\n16.11.2023 18:17:04,75;2.000;8",
+        "Time ; Context Tokens ; Generated Tokens\n16.11.2023 18:17:03,25;4.808;10\n16.11.2023 18:17:04,75;2.000;8",
         HEADER + '11/16/2023 6:17:03.25 PM,"4,808",10.0\n"Nov 16, 2023 19:17:04.75 +01:00",2 000,8\n',
         HEADER + "1700158623250,4808,10\n1700158624750,2000,8\n",
         "time_s;input_tokens;output_tokens\n0,25;4808;10\n1,750;2000;8\n",

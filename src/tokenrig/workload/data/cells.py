@@ -42,6 +42,8 @@ class Cells:
     def tokens(self, value: Any, name: str) -> int | None:
         if value is None or (type(value) is int and 0 <= value <= MAX_TOKENS):
             return value
+        if isinstance(value, str) and len(value) < 7 and value.isdecimal():
+            return int(value)
         number = self.number(value, name, whole=True)
         if not (0 <= number <= MAX_TOKENS and number == int(number)):
             raise BadRow(f"{name} is {shown(value)}; write a whole number from 0 to {MAX_TOKENS:,}")
@@ -64,7 +66,7 @@ class Cells:
         """Seconds, from a date or from a number in the plan's unit, else in `unit`. A date with no zone is in UTC."""
         if value is None:
             return None
-        if isinstance(value, str) and not _NUMERIC.fullmatch(_bare(value)):
+        if isinstance(value, str) and (":" in value or not _NUMERIC.fullmatch(_bare(value))):
             value = self._date(value.strip().lstrip("'"), name)
             if isinstance(value, float):
                 return value

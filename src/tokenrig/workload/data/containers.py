@@ -80,7 +80,7 @@ def _encoding(sample: bytes) -> str:
 def _text_rows(stream: IO[bytes], sample: bytes, name: str, reading: Reading) -> Iterator[Row]:
     encoding = _encoding(sample)
     head = sample.decode(encoding, "ignore")
-    if "\0" in head:
+    if head.count("\0") > max(1, len(head) // 1000):
         raise TokenrigError(f"{name}: is not text or Parquet; give JSON, JSON Lines, CSV, Parquet or plain text")
     if encoding == "cp1252":
         reading.note(NOT_UTF8, name, "If that is wrong, save it as UTF-8.")
@@ -102,11 +102,11 @@ def _text_rows(stream: IO[bytes], sample: bytes, name: str, reading: Reading) ->
 
 
 def _is_json_lines(head: str) -> bool:
-    lines = (line.strip() for line in head.splitlines() if line.strip())
+    lines = (line.strip() for line in re.split("[\r\n]", head) if line.strip())
     first, second = next(lines, ""), next(lines, "")
     if first.startswith("[") or first.endswith(("[", ",")):
         return False
-    return second.startswith("{") or (first.endswith("}") and len(head) < SAMPLE_BYTES // 4)
+    return second.startswith("{") or first.endswith("}")
 
 
 def _parquet_rows(stream: IO[bytes], name: str) -> Iterator[Row]:

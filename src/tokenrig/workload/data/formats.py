@@ -16,6 +16,10 @@ def _is_mooncake(row: Row) -> bool:
     return timed_messages or any(map(row.has, ("input_length", "text_input", "hash_ids", "payload")))
 
 
+def _is_chat(row: Row) -> bool:
+    return row.has("messages") or isinstance(row.get("conversation"), list)
+
+
 def _is_trtllm(row: Row) -> bool:
     return isinstance(row.get("input"), dict) or row.has("task_id", "output_tokens")
 
@@ -33,7 +37,7 @@ FORMATS = (
         partial(read_request, unit="s", block_tokens=16, sessions=False),
     ),
     Format("mooncake", _is_mooncake, partial(read_request, unit="ms")),
-    Format("messages", lambda row: row.has("messages"), partial(read_request, sessions=False)),
+    Format("messages", _is_chat, partial(read_request, sessions=False)),
     Format("azure", lambda row: row.has("ContextTokens"), read_request),
     Format("burstgpt", lambda row: row.has("Request tokens"), partial(read_request, unit="s", sessions=False)),
     Format(

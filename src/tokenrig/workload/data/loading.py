@@ -1,7 +1,8 @@
 """Reading the data once, before the load, into a spool."""
 
+import tempfile
+import zlib
 from collections.abc import Iterator
-from itertools import count
 from pathlib import Path
 
 from tokenrig.errors import TokenrigError
@@ -28,27 +29,22 @@ def load(data: Data, traffic: Traffic, context: Context) -> Source:
         items = shuffled(items, context.seed, notes)
     measurer = Measurer(data, context, traffic.output_tokens, "output_tokens" in traffic.model_fields_set)
     try:
-        source = DataSource(_new_folder(context.scratch), context.added_tokens)
+        # The name is in every text's key: the same in each run of a plan, and different for each member of a mix.
+        name = f"data{zlib.crc32(traffic.model_dump_json().encode()):x}"
+        source = DataSource(name, Path(tempfile.mkdtemp(prefix="data", dir=context.scratch)), context.added_tokens)
         _fill(source, items, data, measurer, notes)
     except OSError as error:
         raise TokenrigError(f"cannot keep the data in {context.scratch} ({error.strerror}); make room there") from None
     findings = notes.findings()
     if not source.size:
-        name = f"{HUB_SCHEME}{data.hub}" if data.hub else ", ".join(data.path or ())
+        files = f"{HUB_SCHEME}{data.hub}" if data.hub else ", ".join(data.path or ())
         why = " ".join(f"{seen}. {advice}" for _, seen, advice in findings) or "it is empty; give a file with rows"
-        raise TokenrigError(f"{name}: no row is left to send: {why}")
+        raise TokenrigError(f"{files}: no row is left to send: {why}")
     if measurer.characters and not context.tokenizer:
         seen = f"With no tokenizer, the data's prompts and replies were taken to have {BYTES_PER_TOKEN} bytes a token"
         findings.append(("data_lengths_estimated", seen, "Give --tokenizer for exact output lengths and filters."))
     context.findings += findings
     return source
-
-
-def _new_folder(scratch: Path) -> Path:
-    """Its name is part of every text's key, so it must be the same in each run of a plan."""
-    folder = next(folder for number in count() if not (folder := scratch / f"data{number}").exists())
-    folder.mkdir(parents=True)
-    return folder
 
 
 def _fill(source: DataSource, items: Iterator[Item], data: Data, measurer: Measurer, notes: Notes) -> None:
@@ -59,6 +55,8 @@ def _fill(source: DataSource, items: Iterator[Item], data: Data, measurer: Measu
     with source.spool.open("wb") as spool, source.index.open("wb") as index:
         for row, item in enumerate(items):
             turns = _shaped(item.turns, data)
+            if not (turns[0].messages or turns[0].output_tokens or measurer.overrides):
+                notes.note("with no output length", item.place, "They take workload.output_tokens.")
             try:
                 lengths = measurer.measure(turns, row)
                 packed = pack(Item(turns))

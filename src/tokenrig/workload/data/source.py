@@ -18,8 +18,8 @@ ENTRY = struct.Struct("<QId")  # in the index: a conversation's offset and size 
 class DataSource(Source):
     size: int
 
-    def __init__(self, folder: Path, added_tokens: int) -> None:
-        self.name = folder.name
+    def __init__(self, name: str, folder: Path, added_tokens: int) -> None:
+        self.name = name
         self.spool = folder / "spool"
         self.index = folder / "index"
         self.added_tokens = added_tokens
