@@ -25,6 +25,7 @@ quickly = settings(derandomize=True, deadline=None, suppress_health_check=[Healt
         *((HEADER + ROWS).encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32")),
         *((HEADER + ROWS).replace("\n", ending) for ending in ("\r\n", "\r", "\n\n,,\n", ",\n")),
         ROWS,
+        HEADER + ROWS.replace("4808", "4.808E+03"),
         "Prompt\nAzure trace, November\n\n" + HEADER.lower() + ROWS,
         "sep=;\n" + (HEADER + ROWS).replace(",", ";").replace(".", ","),
         "Time ; Context Tokens ; Generated Tokens\n16.11.2023 18:17:03,25;4.808;10\n16.11.2023 18:17:04,75;2.000;8",

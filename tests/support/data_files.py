@@ -31,7 +31,8 @@ class Opened:
         given = {"seed": 0, "api": "chat", "tokenizer": Words(), "added_tokens": 0, "needed": None} | context
         scratch = Path(tempfile.mkdtemp(dir=folder, prefix=".scratch"))
         context = Context(writer=WRITER, context_length=None, scratch=scratch, notify=lambda text: None, **given)
-        self.source = open_data(Data.model_validate(data), Traffic(**(traffic or {})), context)
+        data = Data.model_validate(data)
+        self.source = open_data(data, Traffic(data=data, **(traffic or {})), context)
         self.findings = " ".join(seen for _, seen, _ in context.findings)
         self.calls = [call for index in range(self.source.size) for call in self.source.conversation(0, index)]
         self.lengths = [(call.input_tokens, call.output_tokens) for call in self.calls]

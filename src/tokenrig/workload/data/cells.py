@@ -88,6 +88,8 @@ class Cells:
         text = _bare(value)
         if not _NUMERIC.fullmatch(text):
             return math.nan
+        if "e" in text.lower() and text.count(".") + text.count(",") == 1:  # A mantissa has no thousands.
+            return float(text.replace(",", "."))
         readings = {
             mark: float(text.replace("," if mark == "." else ".", "").replace(",", "."))
             for mark, pattern in _BY_MARK.items()

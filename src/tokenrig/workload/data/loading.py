@@ -38,10 +38,10 @@ def load(data: Data, traffic: Traffic, context: Context) -> Source:
     findings = notes.findings()
     if not source.size:
         files = f"{HUB_SCHEME}{data.hub}" if data.hub else ", ".join(data.path or ())
-        why = " ".join(f"{seen}. {advice}" for _, seen, advice in findings) or "it is empty; give a file with rows"
+        why = " ".join(f"{seen} {advice}" for _, seen, advice in findings) or "it is empty; give a file with rows"
         raise TokenrigError(f"{files}: no row is left to send: {why}")
     if measurer.characters and not context.tokenizer:
-        seen = f"With no tokenizer, the data's prompts and replies were taken to have {BYTES_PER_TOKEN} bytes a token"
+        seen = f"With no tokenizer, the text in the data was taken to have {BYTES_PER_TOKEN} bytes a token."
         findings.append(("data_lengths_estimated", seen, "Give --tokenizer for exact output lengths and filters."))
     context.findings += findings
     return source

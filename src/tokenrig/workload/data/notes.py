@@ -29,7 +29,7 @@ class Notes:
         for (what, advice), count in self.counts.items():
             places = "; ".join(self.places[what, advice]) + ("; ..." if count > MOST_NAMED else "")
             if what == NOT_UTF8:
-                found.append(("data_encoding", f"A {what}: {places}", advice))
+                found.append(("data_encoding", f"A {what}: {places}.", advice))
             else:
-                found.append(("data_rows", f"{count:,} {'row' if count == 1 else 'rows'} {what} ({places})", advice))
+                found.append(("data_rows", f"{count:,} {'row' if count == 1 else 'rows'} {what} ({places}).", advice))
         return found
