@@ -99,10 +99,10 @@ class StageLoop:
                 traffic.pass_deadline()
 
             slice_end = min(send_at, now + _POLL_NS // 2)
-            while (busy := self._do_a_chore(now)) and (
-                (now := now_ns()) < slice_end or now - traffic.next_visit_ns > _MOST_VISIT_DELAY_NS
-            ):
-                pass
+            busy = True
+            while busy and (now < slice_end or now - traffic.next_visit_ns > _MOST_VISIT_DELAY_NS):
+                busy = self._do_a_chore(now)
+                now = now_ns()
             if now >= report_at or len(traffic.records) >= _REPORT_RECORDS:
                 self._report(channel, done=False)
                 now = now_ns()
