@@ -120,3 +120,13 @@ def test_llama_server_caches_a_shared_prefix_and_nothing_of_a_cold_workload(meas
     )
     assert sorted(row["cached_tokens"] >= 128 for row in rows(warm)) == [False, True, True, True]
     assert stage(warm)["ttft_ms"]["p50"] < stage(cold[1])["ttft_ms"]["p50"]
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_text_is_stored_only_when_asked_for_and_without_secrets(measure, scripted, keep):
+    server = scripted()
+    run = measure(server.url, target={"body": {"api_key": "sk-in-the-body"}}, keep_text=keep)
+    row = rows(run)[0]
+    assert (row["reply_text"] is not None, row["request_body"] is not None) == (keep, keep)
+    if keep:
+        assert json.loads(row["request_body"]) == server.calls[-3].body | {"api_key": "<hidden>"}

@@ -152,6 +152,7 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
     "Results": (
         Flag("--check CHECK", "checks", "A limit for every stage: 'ttft.p99 < 500ms'. Repeatable.", _listed),
         Flag("--max-failures N|N%", "max_failures", "Failed requests to allow. Default: 0."),
+        Flag("--keep-text", "keep_text", "Store each request's body and its reply's text."),
         Flag("--out DIR", "out", "The run's folder. Default: a new one."),
     ),
     "Requests": (

@@ -21,6 +21,7 @@ from tokenrig.workload.tokenizer import Tokenizer
 
 _HEAD_START_NS = 20_000_000
 _TICK_S = 0.25
+_TEXT_FIELDS = ("message", "finish_reason", "server_fields", "request_body", "reply_text")
 # More often than a worker reports, so that a killed run still counts the requests that it had in flight.
 _STORE_NS = 100_000_000
 _STOP_PATIENCE_NS = 5_000_000_000
@@ -120,8 +121,9 @@ class Coordinator:
         for record in report.records:
             if record.status == "succeeded":
                 record.shared_tokens = self.reuse.shared_tokens(record.stage, record.conversation, record.call)
-            if record.message:
-                record.message = scrub(record.message, self.secrets)
+            for field in _TEXT_FIELDS if self.secrets else ():
+                if text := getattr(record, field):
+                    setattr(record, field, scrub(text, self.secrets))
         now = self.clock.now()
         tally.add(worker.number, report, now)
         self.vigil.observe(report, now)

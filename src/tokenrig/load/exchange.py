@@ -1,5 +1,7 @@
 """One call in flight, from its request to its record."""
 
+import msgspec
+
 from tokenrig.load.chain import Chain
 from tokenrig.load.clock import Clock
 from tokenrig.load.connection import Broken, Connection
@@ -101,6 +103,8 @@ class Exchange:
         record = self.record
         record.finish_reason = reply.finish_reason
         record.cached_tokens = reply.cached_tokens
+        if own := {name: value for name, value in reply.extras.items() if name != "usage"}:
+            record.server_fields = msgspec.json.encode(own).decode()
         if streamed:
             record.event_ns, record.error_ns = reply.event_ns, reply.error_ns
             record.first_error_ns, record.first_answer_ns = reply.first_error_ns, reply.first_answer_ns

@@ -20,6 +20,7 @@ class Job:
     writer: Writer
     epoch_ns: int
     kernel_stamps: bool
+    keep_text: bool = False
 
 
 @dataclass(frozen=True)

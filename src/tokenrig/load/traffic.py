@@ -112,6 +112,8 @@ class Traffic:
             record.input_source = "estimate" if self._job.writer.method == "estimated" else "tokenizer"
         if reply and record.output_tokens is None and record.status != "failed":
             self.uncounted[len(self.records)] = output_text(reply)
+        if reply and self._job.keep_text:
+            record.reply_text = reply.text
         self.records.append(record)
         self.last_output_ns = max(self.last_output_ns, record.last_ns or 0)
         if exchange.chain.waiting:
@@ -174,7 +176,10 @@ class Traffic:
     def _start(self, chain: Chain, number: int, due_ns: int, free_ns: int) -> None:
         request = self._supply.request(chain, number)
         exchange = Exchange(chain, self._record(chain, number))
-        exchange.record.due_ns = due_ns
+        body_at = request.index(b"\r\n\r\n") + 4
+        exchange.record.due_ns, exchange.record.request_bytes = due_ns, len(request) - body_at
+        if self._job.keep_text:
+            exchange.record.request_body = request[body_at:].decode()
         self.started += 1
         now = self._clock.now()
         try:

@@ -35,6 +35,7 @@ class Plan(Section):
     max_failures: Annotated[int | str, PlainValidator(_count_or_percent, json_schema_input_type=int | str)] = 0
     seed: Whole = Field(0, ge=0, lt=2**63)
     salt: str | None = Field(None, min_length=1, max_length=200)
+    keep_text: bool = False
     out: str | None = Field(None, min_length=1)
 
     @model_validator(mode="after")

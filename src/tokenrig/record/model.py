@@ -50,6 +50,10 @@ class RequestRecord(Struct, array_like=True, gc=False):
     workload: str | None = None  # its name in a mix
     model: str | None = None  # where it is not the target's
     shared_tokens: int = 0  # leading prompt tokens that the workload had already sent, on purpose
+    server_fields: str | None = None  # JSON: the server's own figures for this request, such as llama.cpp's timings
+    request_bytes: int | None = None  # of its body
+    request_body: str | None = None  # this and the next only with keep_text
+    reply_text: str | None = None
 
 
 class WorkerHealth(Struct):

@@ -49,7 +49,8 @@ def batches_of(records: Iterable[RequestRecord], columns: Sequence[str]) -> Iter
     events = 0
     for record in records:
         rows.append(record)
-        events += len(record.event_ns)
+        # Kept text counts as much as the events that would take the same room.
+        events += len(record.event_ns) + (len(record.request_body or "") + len(record.reply_text or "")) // 40
         if len(rows) >= _BATCH_ROWS or events >= _BATCH_EVENTS:
             yield _batch(rows, columns)
             rows, events = [], 0

@@ -139,7 +139,16 @@ def open_session(plan: Plan, view: View, signals: Signals) -> Iterator[Session]:
             view.finding(finding)
         for worker in crew.workers:
             worker.channel.send(
-                Job(worker.number, workers, server.route, source, workload.writer, epoch_ns, bool(stamps))
+                Job(
+                    worker.number,
+                    workers,
+                    server.route,
+                    source,
+                    workload.writer,
+                    epoch_ns,
+                    bool(stamps),
+                    plan.keep_text,
+                )
             )
         vigil = Vigil(server.route, tolerant=plan.max_failures != 0)
         coordinator = Coordinator(
