@@ -9,6 +9,7 @@ import msgspec
 from tokenrig.analysis.summary import summarize
 from tokenrig.errors import TokenrigError
 from tokenrig.record.reader import StoredRun, seal
+from tokenrig.report.page import PAGE, write_page
 from tokenrig.runner.result import Run
 
 
@@ -25,7 +26,7 @@ class NotSaved(TokenrigError):
 
 
 def finish_run(path: str | os.PathLike[str], done: Mapping[int, dict[str, Any]] | None = None) -> Run:
-    """Seal the records and write the summary. `done` has the stages that are already summarised."""
+    """Seal the records and write the summary and the page. `done` has the stages that are already summarised."""
     stored = StoredRun.open(path)
     failure = None
     try:
@@ -35,6 +36,7 @@ def finish_run(path: str | os.PathLike[str], done: Mapping[int, dict[str, Any]] 
     run = _summarised(stored, done)
     try:
         stored.write_summary(run.summary)
+        write_page(stored.path / PAGE, [(stored.path.name, stored, run.summary)])
     except OSError as error:
         failure = error
     if failure:

@@ -1,0 +1,196 @@
+"""The sections that are tables and lists."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tokenrig.plan.checks import SHARES, parse_check
+from tokenrig.report.command import hides_secrets, repeat_command
+from tokenrig.report.figures import figure, latency, milliseconds, percent
+from tokenrig.report.page.frame import Cell, Section, Table
+from tokenrig.report.page.runs import LATENCIES, Figures, Shown
+
+_MOST_ROWS = 1000
+_OUTCOMES = {True: ("pass", "good"), False: ("FAIL", "bad"), None: ("no answer", "warn")}
+_OPTIONAL: dict[tuple[str, str], tuple[Callable[[Figures], float | None], Callable[[float | None], str]]] = {
+    ("Throughput", "steady tok/s"): (lambda s: (s.get("steady") or {}).get("output_tokens_per_s"), figure),
+    ("Tok/s for each", "user"): (lambda s: s.get("output_tokens_per_s_per_user"), figure),
+    ("Tok/s for each", "GPU"): (lambda s: s.get("output_tokens_per_s_per_gpu"), figure),
+    ("Goodput", "share"): (lambda s: (s.get("goodput") or {}).get("share"), percent),
+    ("Goodput", "req/s"): (lambda s: (s.get("goodput") or {}).get("requests_per_s"), figure),
+    ("Per million tokens", "cost"): (lambda s: s.get("cost_per_million_tokens"), figure),
+    ("Per million tokens", "joules"): (lambda s: s.get("energy_per_million_tokens_j"), figure),
+}
+
+
+def _stages(runs: list[Shown]) -> Iterator[tuple[Shown, int, Figures]]:
+    return ((run, index, stage) for run in runs for index, stage in enumerate(run.stages))
+
+
+def stage_section(runs: list[Shown]) -> Section:
+    stages = [stage for _, _, stage in _stages(runs)]
+    optional = {name: how for name, how in _OPTIONAL.items() if any(how[0](stage) is not None for stage in stages)}
+    latencies = [key for key in LATENCIES if any(stage[key]["count"] for stage in stages)]
+    columns = [("", "Stage"), ("", ""), ("Requests", "ok"), ("Requests", "failed")]
+    columns += [("Throughput", "req/s"), ("Throughput", "tok/s"), *optional, *_latency_columns(latencies)]
+    rows = [
+        [
+            Cell(run.stage_name(index)),
+            _state(run, index),
+            *_counts(stage),
+            *(Cell(figure(stage[key])) for key in ("requests_per_s", "output_tokens_per_s")),
+            *(Cell(write(value(stage))) for value, write in optional.values()),
+            *_latency_cells(stage, latencies),
+        ]
+        for run, index, stage in _stages(runs)
+    ]
+    note = "Tok/s counts output tokens."
+    if any(cell.note for row in rows for cell in row):
+        note += " Under a percentile is its 95% interval; ? marks an end that needs a longer run."
+    return Section("Stages", note, table=Table(columns, rows, words=(0, 1)))
+
+
+def _state(run: Shown, index: int) -> Cell:
+    stage = run.stages[index]
+    if not (stage["valid"] and stage["complete"]):
+        return Cell("PARTIAL" if stage["valid"] else "INVALID", tone="warn")
+    if not (stage["checks"] or "search" in run.summary):
+        return Cell("")
+    word, tone = _OUTCOMES[run.passed(index)]
+    return Cell(word, tone=tone)
+
+
+def _counts(part: Figures) -> list[Cell]:
+    succeeded, failed = part["requests"]["succeeded"], part["requests"]["failed"]
+    return [Cell(f"{succeeded:,}"), Cell(f"{failed:,}", tone="bad" if failed else "")]
+
+
+def _latency_columns(keys: list[str]) -> list[tuple[str, str]]:
+    return [(f"{LATENCIES[key][0]}, ms", name) for key in keys for name in ("p50", "p99")]
+
+
+def _latency_cells(part: Figures, keys: list[str]) -> Iterator[Cell]:
+    broken = {parse_check(check["check"]).path for check in part.get("checks", ()) if check["passed"] is False}
+    for key in keys:
+        for name in ("p50", "p99"):
+            ends = ((part.get("intervals") or {}).get(key) or {}).get(name) or ()
+            known = any(end is not None for end in ends)
+            note = "\N{EN DASH}".join("?" if end is None else milliseconds(end) for end in ends) if known else ""
+            yield Cell(milliseconds(part[key][name]), note, "bad" if (key, name) in broken else "")
+
+
+def check_section(runs: list[Shown]) -> Section:
+    texts = list(dict.fromkeys(check["check"] for _, _, stage in _stages(runs) for check in stage["checks"]))
+    rows = []
+    for run, index, stage in _stages(runs):
+        if cells := {check["check"]: _checked(check) for check in stage["checks"]}:
+            diagnosis = Cell((stage.get("diagnosis") or {}).get("text", ""))
+            rows.append([Cell(run.stage_name(index)), *(cells.get(text, Cell("-")) for text in texts), diagnosis])
+    columns = [("", name) for name in ("Stage", *texts, "Diagnosis")]
+    return Section("Checks", table=Table(columns, rows, words=tuple(range(len(columns)))))
+
+
+def _checked(check: Figures) -> Cell:
+    name, value = parse_check(check["check"]).path[0], check["value"]
+    shown = latency(value) if name.endswith("_ms") else figure(value)
+    word, tone = _OUTCOMES[check["passed"]]
+    return Cell(f"{word}: {f'{value * 100:.3g}%' if name in SHARES and value is not None else shown}", tone=tone)
+
+
+def breakdown_sections(runs: list[Shown]) -> Iterator[Section]:
+    latencies = ["ttft_ms", "tpot_ms", "e2e_ms"]
+    for label in ("workload", "model", "turn"):
+        columns = [("", "Stage"), ("", label.capitalize()), ("Requests", "ok"), ("Requests", "failed")]
+        columns += [("Tokens each", "in"), ("Tokens each", "out"), ("", "cached"), *_latency_columns(latencies)]
+        groups = [
+            (run.stage_name(index), str(name), group)
+            for run, index, stage in _stages(runs)
+            if (found := stage.get(f"by_{label}"))
+            for name, group in (enumerate(found, 1) if label == "turn" else found.items())
+        ]
+        rows = [
+            [
+                *map(Cell, (stage, name)),
+                *_counts(group),
+                *(_each(group, key) for key in ("input_tokens", "output_tokens")),
+                Cell(percent(group["cached_share"])),
+                *_latency_cells(group, latencies),
+            ]
+            for stage, name, group in groups[:_MOST_ROWS]
+        ]
+        note = f"The first {len(rows):,} of {len(groups):,} rows; summary.json has all." if groups[_MOST_ROWS:] else ""
+        yield Section(f"By {label}", note, table=Table(columns, rows, words=(0, 1)))
+
+
+def _each(group: Figures, key: str) -> Cell:
+    count = group["requests"]["succeeded"]
+    return Cell(figure(group[key] / count if count and group[key] is not None else None))
+
+
+def failure_section(runs: list[Shown]) -> Section:
+    parts = [(run.name("warm-up"), run.summary["warmup"]) for run in runs if run.summary["warmup"]]
+    parts += [(run.stage_name(index), stage) for run, index, stage in _stages(runs)]
+    rows = []
+    for name, part in parts:
+        for outcome, key, tone in (("failed", "failures", "bad"), ("cancelled", "cancellations", "")):
+            for kind, entry in part[key].items():
+                count = Cell(f"{entry['count']:,} {outcome}", tone=tone)
+                rows.append([Cell(name), count, Cell(kind), Cell((entry["example"] or "")[:2000])])
+        if unsent := part["requests"]["unsent"]:
+            rows.append([Cell(name), Cell(f"{unsent:,} never sent"), Cell(""), Cell("")])
+    columns = [("", name) for name in ("Stage", "Requests", "Kind", "First message")]
+    return Section("Failures", table=Table(columns, rows, words=(0, 1, 2, 3), prose=True))
+
+
+def finding_section(runs: list[Shown]) -> Section:
+    """Each kind once, in the words of the first stage to have it. Those that invalidate a stage come first."""
+    kinds: dict[tuple[bool, str, str], list[tuple[str, str]]] = {}
+    sightings = [(run.name(f"stage {n + 1}"), each) for run, n, stage in _stages(runs) for each in stage["findings"]]
+    sightings += [(run.name("the run"), each) for run in runs for each in run.summary["findings"]]
+    for where, finding in sightings:
+        key = (not finding.get("invalidates"), finding["kind"], finding["advice"])
+        kinds.setdefault(key, []).append((where, finding["seen"]))
+    items = []
+    for (harmless, kind, advice), ((where, seen), *others) in sorted(kinds.items(), key=lambda item: item[0][0]):
+        also = ", ".join(place for place, _ in others[:8]) + (f" and {len(others) - 8} more" if others[8:] else "")
+        text = f"In {where}: {seen}" + (f" Likewise in {also}." if others else "")
+        tag = kind.replace("_", " ")
+        items.append((Cell(tag, text) if harmless else Cell(f"INVALID: {tag}", text, "bad"), advice))
+    return Section("Findings", items=items)
+
+
+def setup_section(runs: list[Shown]) -> Section:
+    facts = [dict(_facts(run)) for run in runs]
+    rows = [
+        [Cell(name), *(Cell(each.get(name, "-")) for each in facts)]
+        for name in dict.fromkeys(name for each in facts for name in each)
+    ]
+    columns = [("", ""), *(("", "" if run.alone else run.label) for run in runs)]
+    return Section("Set-up", table=Table(columns, rows, words=tuple(range(len(columns))), prose=True))
+
+
+def _facts(run: Shown) -> Iterator[tuple[str, str]]:
+    manifest = run.manifest
+    yield "Started", manifest.started_at[:19].replace("T", " ") + " UTC"
+    yield "tokenrig", manifest.tokenrig
+    parts = {"Server": manifest.server, "Workload": manifest.plan.get("workload", {})}
+    for title, part in (parts | {"Client": manifest.client, "Machine": manifest.machine}).items():
+        known = {key.replace("_", " "): value for key, value in part.items() if value not in (None, [], {})}
+        yield title, "\n".join(f"{key}: {setting(value)}" for key, value in known.items()) or "-"
+
+
+def setting(value: Any) -> str:
+    return "-" if value is None else (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))[:500]
+
+
+def command_section(runs: list[Shown]) -> Section:
+    commands = []
+    for run in runs:
+        plan = run.manifest.plan
+        note = f"The prompts' words came from the salt {run.manifest.salt}. Give it as --salt to send the same words,"
+        note += " which the server may have cached."
+        if hides_secrets(plan):
+            note = f"Secrets were not stored: fill in each <hidden>. {note}"
+        command = repeat_command(plan, "search" if "search" in run.summary else "run")
+        commands.append(("" if run.alone else run.label, command, note))
+    return Section("Repeat", commands=commands)
