@@ -18,6 +18,9 @@ def cache_findings(manifest: Manifest, samples: Samples, figures: Figures) -> It
     yield from _repeats(manifest, samples)
     ok = samples.succeeded
     served, intended = figures["cached_share"], figures["intended_cached_share"] or 0
+    from_replies = served is not None
+    if not from_replies and figures["input_tokens"]:
+        served = figures.get("server", {}).get("prefix_hit_share")
     if served is None:
         if intended > _WARM_SLACK:
             yield Finding(
@@ -33,6 +36,8 @@ def cache_findings(manifest: Manifest, samples: Samples, figures: Figures) -> It
         # A server may also keep the reply that a later turn carries.
         replies = np.nan_to_num(ok["output_tokens"]).mean() * (ok["call"] > 0).sum()
         excess = served - intended - (unavoidable * requests + replies) / prompts
+    elif not from_replies:
+        excess = served - unavoidable * requests / prompts
     else:
         excess = np.maximum(np.nan_to_num(ok["cached_tokens"]) - unavoidable, 0).sum() / prompts
     meant = f"where the workload intends {intended:.0%}" if intended else "in a workload meant to be cold"

@@ -8,6 +8,8 @@ from msgspec.structs import asdict
 from tokenrig.analysis.findings import observations
 from tokenrig.analysis.metrics import count_requests, load_of, measure
 from tokenrig.analysis.samples import COLUMNS, Samples
+from tokenrig.analysis.server import server_figures
+from tokenrig.analysis.search import with_search
 from tokenrig.analysis.validity import distortions
 from tokenrig.analysis.verdict import KILLED, apply_checks, judge
 from tokenrig.record.model import FORMAT, WARMUP
@@ -34,6 +36,8 @@ def summarize(run: StoredRun, done: Mapping[int, dict[str, Any]] | None = None) 
         "stages": stages,
         "stages_not_run": not_run,
     }
+    if "search" in manifest.plan and not manifest.stages:
+        return with_search(summary, run)
     return summary | {"verdict": judge(summary, manifest.plan)}
 
 
@@ -41,6 +45,8 @@ def summarize_stage(run: StoredRun, index: int) -> dict[str, Any]:
     manifest, stage = run.manifest, run.stage(index)
     samples = Samples(run.batches(index, COLUMNS))
     figures = measure(stage, samples)
+    if server := server_figures(stage, run.server_samples(index)):
+        figures["server"] = server
     causes = distortions(manifest, stage, samples, figures)
     notes = observations(manifest, samples, figures, valid=not causes)
     figures["valid"] = not causes

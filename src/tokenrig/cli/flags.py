@@ -155,6 +155,12 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag("--keep-text", "keep_text", "Store each request's body and its reply's text."),
         Flag("--out DIR", "out", "The run's folder. Default: a new one."),
     ),
+    "Server metrics": (
+        Flag("--server-metrics/--no-server-metrics", "server_metrics.enabled", "Default: scrape them, if it has any."),
+        Flag("--metrics-url URL", "server_metrics.urls", "Default: the server's /metrics. Repeatable.", _listed),
+        Flag("--dcgm-url URL", "server_metrics.dcgm", "A DCGM exporter, for GPU power. Repeatable.", _listed),
+        Flag("--prometheus-url URL", "server_metrics.prometheus.url", "Query this Prometheus instead of scraping."),
+    ),
     "Requests": (
         Flag("--stream/--no-stream", "target.stream", "Default: stream. Without it only e2e is measured."),
         Flag("--header 'NAME: VALUE'", "target.headers", "An extra header. Repeatable.", _headers),
@@ -185,10 +191,13 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
 class PlanCommand(click.Command):
     """A command that takes [PLAN] and the flags of some groups. Its callback gets the result as `plan`."""
 
-    def __init__(self, *args: Any, groups: Collection[str] = tuple(FLAGS), **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, groups: Collection[str] = (), table: dict[str, tuple[Flag, ...]] = FLAGS, **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
-        self.flags = [flag for group in groups for flag in FLAGS[group]]
-        self.groups = {group: [flag.option() for flag in FLAGS[group]] for group in groups}
+        groups = groups or table
+        self.flags = [flag for group in groups for flag in table[group]]
+        self.groups = {group: [flag.option() for flag in table[group]] for group in groups}
         self.params += [option for options in self.groups.values() for option in options]
         # Any number is taken, because click would print the extra ones, and they may be a key that lost its quotes.
         self.params.append(click.Argument(["plan"], nargs=-1, metavar="[PLAN]"))
@@ -203,11 +212,11 @@ class PlanCommand(click.Command):
 
     def invoke(self, ctx: click.Context) -> Any:
         given = {flag: ctx.params.pop(flag.parameter) for flag in self.flags}
-        ctx.params["plan"] = _plan(ctx.params["plan"], {f: v for f, v in given.items() if v not in (None, ())})
+        ctx.params["plan"] = plan_from_flags(ctx.params["plan"], {f: v for f, v in given.items() if v not in (None, ())})
         return super().invoke(ctx)
 
 
-def _plan(files: tuple[str, ...], given: dict[Flag, Any]) -> "Plan":
+def plan_from_flags(files: tuple[str, ...], given: dict[Flag, Any]) -> "Plan":
     from tokenrig.plan.read import read_plan
 
     overrides: dict[str, Any] = {}

@@ -31,6 +31,8 @@ _REPLACES = {
     "deployment.engine": ("target.url",),
     "target.tls.insecure": ("target.tls.ca_file",),
     "target.tls.ca_file": ("target.tls.insecure",),
+    "server_metrics.urls": ("server_metrics.prometheus",),
+    "server_metrics.prometheus.url": ("server_metrics.urls",),
     "load.stages": _LEVELS,
     "load.concurrency": _LEVELS,
     "load.rate": _LEVELS,

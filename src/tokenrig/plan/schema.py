@@ -8,6 +8,8 @@ from tokenrig.plan.checks import parse_check, parse_share
 from tokenrig.plan.deployment import Deployment
 from tokenrig.plan.idle_keys import refuse_idle_keys
 from tokenrig.plan.load import Load
+from tokenrig.plan.server_metrics import ServerMetrics
+from tokenrig.plan.search import Search
 from tokenrig.plan.target import Target
 from tokenrig.plan.values import Section, Whole, one_or_many
 from tokenrig.plan.workload import Workload
@@ -31,6 +33,8 @@ class Plan(Section):
     deployment: Deployment | None = None
     workload: Workload = Workload()
     load: Load = Load()
+    search: Search | None = None
+    server_metrics: ServerMetrics = ServerMetrics()
     checks: Annotated[list[CheckText], Field(max_length=100), BeforeValidator(one_or_many)] = Field([])
     max_failures: Annotated[int | str, PlainValidator(_count_or_percent, json_schema_input_type=int | str)] = 0
     seed: Whole = Field(0, ge=0, lt=2**63)

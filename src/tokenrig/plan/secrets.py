@@ -36,6 +36,11 @@ def public_plan(plan: Plan) -> dict[str, Any]:
     for name in target.get("headers", {}):
         if name.lower() not in _PLAIN_HEADERS:
             target["headers"][name] = HIDDEN
+    metrics = data.get("server_metrics", {})
+    for name in {"urls", "dcgm"} & metrics.keys():
+        metrics[name] = [public_url(url) for url in metrics[name]]
+    if "prometheus" in metrics:
+        metrics["prometheus"]["url"] = public_url(metrics["prometheus"]["url"])
     return data
 
 
@@ -46,7 +51,7 @@ def secrets_of(plan: Plan, *urls: str | None) -> tuple[str, ...]:
     for name, value in target.headers.items():
         if name.lower() not in _PLAIN_HEADERS:
             found |= {value, value.rpartition(" ")[2]}
-    for url in filter(None, (target.url, target.proxy, *urls)):
+    for url in filter(None, (target.url, target.proxy, *plan.server_metrics.every_url, *urls)):
         parts = urlsplit(url)
         found |= {value or name for name, value in parse_qsl(parts.query, True) if name not in _PLAIN_QUERIES}
         if parts.username is not None:

@@ -25,6 +25,14 @@ def journal_file(run: Path, index: int) -> Path:
     return stage_file(run, index).with_suffix(".journal")
 
 
+def server_samples_file(run: Path, index: int) -> Path:
+    return stage_file(run, index).with_suffix(".server.jsonl")
+
+
+def server_pages_file(run: Path, index: int) -> Path:
+    return stage_file(run, index).with_suffix(".series.jsonl")
+
+
 def journal_files(run: Path) -> list[Path]:
     """In the order in which their stages ran."""
     found = (run / STAGES).glob("*.journal")

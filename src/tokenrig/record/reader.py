@@ -13,6 +13,7 @@ from tokenrig.errors import TokenrigError
 from tokenrig.record import files, table
 from tokenrig.record.journal import read_journal
 from tokenrig.record.model import FORMAT, Manifest, StageRecord
+from tokenrig.record.server import ServerPage, ServerSample, read_lines
 
 T = TypeVar("T")
 
@@ -74,6 +75,18 @@ class StoredRun:
     def requests(self) -> pa.Table:
         batches = [batch for stage in self.stages for batch in self.batches(stage.index)]
         return pa.Table.from_batches(batches, table.SCHEMA)
+
+    def server_samples(self, stage: int | None = None) -> list[ServerSample]:
+        """The server's figures under common names, in order of time: one stage's, or the whole run's."""
+        samples = []
+        for index in [each.index for each in self.stages] if stage is None else [stage]:
+            with _reading(path := files.server_samples_file(self.path, index)):
+                samples += read_lines(path, ServerSample)
+        return sorted(samples, key=lambda sample: sample.at_ns)
+
+    def server_pages(self, stage: int) -> list[ServerPage]:
+        with _reading(path := files.server_pages_file(self.path, stage)):
+            return read_lines(path, ServerPage)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         # msgspec writes null for NaN and infinity, so the file is strict JSON.

@@ -15,6 +15,7 @@ from tokenrig.errors import TokenrigError
 from tokenrig.record import files
 from tokenrig.record.journal import Journal
 from tokenrig.record.model import Manifest, RequestRecord, StageRecord
+from tokenrig.record.server import ServerPage, ServerSample, append_line
 
 _RESERVE_BYTES = 256 * 1024
 _KEPT_FOR_MANIFEST_BYTES = 32 * 1024
@@ -101,6 +102,10 @@ class RunWriter:
             if stage not in self._journals:
                 self._journals[stage] = Journal(files.journal_file(self.path, stage))
             self._journals[stage].append(group)
+
+    def append_server(self, stage: int, sample: ServerSample, page: ServerPage) -> None:
+        append_line(files.server_samples_file(self.path, stage), sample)
+        append_line(files.server_pages_file(self.path, stage), page)
 
     def release_reserve(self) -> None:
         """Free room on a full disk for the last records."""

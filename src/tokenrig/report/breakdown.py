@@ -66,5 +66,8 @@ def _conversations(stages: list[Figures]) -> Iterator[str]:
 def _cache(stages: list[Figures]) -> Iterator[str]:
     for number, stage in enumerate(stages, 1):
         if intended := stage.get("intended_cached_share"):
-            served = "not reported" if stage["cached_share"] is None else f"{percent(stage['cached_share'])} served"
+            share = stage["cached_share"]
+            if share is None:
+                share = stage.get("server", {}).get("prefix_hit_share")
+            served = "not reported" if share is None else f"{percent(share)} served"
             yield f"Prefix cache in stage {number}: {percent(intended)} of prompt tokens intended, {served}"

@@ -10,6 +10,8 @@ from tokenrig.plan.checks import SHARES, parse_check
 from tokenrig.report.breakdown import breakdown_blocks
 from tokenrig.report.figures import count, figure, latency, load_label, milliseconds
 from tokenrig.report.grid import grid
+from tokenrig.report.server import server_block
+from tokenrig.report.search import trial_lines
 from tokenrig.report.text import clean, styled, wrapped
 
 WIDTH = 100
@@ -27,9 +29,10 @@ def final_report(summary: Figures, folder: Path) -> str:
         list(_heading(summary)),
         _results(stages) if stages else [],
         _delivery(stages) if stages else [],
+        server_block(stages, WIDTH),
         *breakdown_blocks(stages, WIDTH),
         _section("Requests that did not succeed", _unsuccessful(summary)),
-        _section("Checks", _checks(stages)),
+        _section("Trials", trial_lines(summary)) if "search" in summary else _section("Checks", _checks(stages)),
         _section("Findings", _findings(summary)),
         # The folder is never wrapped, so that it can be copied.
         [*_verdict(summary), f"Saved in {clean(folder, 5000)}"],

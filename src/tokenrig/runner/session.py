@@ -12,15 +12,17 @@ from tokenrig.deploy.sim import simulator
 from tokenrig.errors import TokenrigError
 from tokenrig.load.cache_reset import reset_cache
 from tokenrig.load.clock import Clock, hold_kernel_stamps
-from tokenrig.load.coordinator import Coordinator
+from tokenrig.load.coordinator import Coordinator, Watcher
 from tokenrig.load.crew import Crew
 from tokenrig.load.machine import describe_machine, usable_cpus
 from tokenrig.load.messages import Job
 from tokenrig.load.preflight import Inspection, check_context, inspect_server
 from tokenrig.load.route import Route
+from tokenrig.load.scrape.scraper import Scraper
+from tokenrig.load.scrape.sources import Sources
 from tokenrig.load.sizing import check_file_limit, default_workers
 from tokenrig.load.vigil import Vigil
-from tokenrig.plan.load import Stage
+from tokenrig.plan.load import Load, Stage
 from tokenrig.plan.schema import Plan
 from tokenrig.plan.secrets import public_plan, scrub
 from tokenrig.record.model import WARMUP, Finding, Manifest, RunEnd
@@ -48,6 +50,7 @@ class Session:
     stages: list[Stage]
     manifest: Manifest
     coordinator: Coordinator
+    scraper: Scraper
     summaries: dict[int, dict[str, Any]] = field(default_factory=dict)
 
     @property
@@ -58,12 +61,12 @@ class Session:
         if stage := self.plan.load.warmup(like):
             self._load(WARMUP, stage)
 
-    def measure(self, stage: Stage) -> dict[str, Any] | None:
+    def measure(self, stage: Stage, watcher: Watcher | None = None) -> dict[str, Any] | None:
         """Run the next stage and return its summary, or None if the run has ended."""
         index = len(self.summaries)
         if self.plan.load.reset_cache and not self.coordinator.should_end():
             self._reset_cache()
-        if not self._load(index, stage):
+        if not self._load(index, stage, watcher):
             return None
         # These bring numpy and pyarrow, which the first request should not wait for.
         from tokenrig.analysis.summary import summarize_stage
@@ -86,22 +89,27 @@ class Session:
             seen = scrub(f"Before stage {len(self.summaries) + 1}: {error}", self.coordinator.secrets)
             self.manifest.findings.append(Finding("cache_not_reset", seen, "That stage may have met a warm cache."))
 
-    def _load(self, index: int, stage: Stage) -> bool:
+    def _load(self, index: int, stage: Stage, watcher: Watcher | None = None) -> bool:
         if self.coordinator.should_end():
             return False
         schedule = make_schedule(index, stage, self.source, self.plan.seed)
-        return self.coordinator.run_stage(schedule, stage.described(), len(self.manifest.stages) or None)
+        with self.scraper.watching(index):
+            return self.coordinator.run_stage(schedule, stage.described(), len(self.manifest.stages) or None, watcher)
 
 
 @contextlib.contextmanager
-def open_session(plan: Plan, view: View, signals: Signals) -> Iterator[Session]:
-    """On leaving, the manifest says how the run ended, and no process is left."""
+def open_session(plan: Plan, view: View, signals: Signals, heaviest: Stage | None = None) -> Iterator[Session]:
+    """On leaving, the manifest says how the run ended, and no process is left.
+
+    A caller that chooses its stages as it goes gives the `heaviest` that it may ask for.
+    """
     if not (plan.target.url or plan.deployment):
         raise TokenrigError("there is no server to measure; give --url http://HOST:PORT, or --sim for the simulator")
     salt = plan.salt or secrets.token_hex(4)
     plan = plan.model_copy(update={"salt": salt})
+    sized = plan.model_copy(update={"load": Load(stages=[heaviest])}) if heaviest else plan
     workers = plan.load.workers or default_workers(
-        plan.load.resolved_stages(bool(plan.workload.data)), usable_cpus() - bool(plan.deployment)
+        sized.load.resolved_stages(bool(plan.workload.data)), usable_cpus() - bool(plan.deployment)
     )
     with contextlib.ExitStack() as stack:
         # The workers start first, and import while the server is being checked.
@@ -111,7 +119,7 @@ def open_session(plan: Plan, view: View, signals: Signals) -> Iterator[Session]:
         server = inspect_server(plan, url, salt=salt, notify=view.note)
         workload = stack.enter_context(
             open_workload(
-                plan,
+                sized,
                 server.tokenizer,
                 server.writer,
                 added_tokens=server.added_tokens,
@@ -127,6 +135,7 @@ def open_session(plan: Plan, view: View, signals: Signals) -> Iterator[Session]:
                 reset_cache(server.route)
             except TokenrigError as error:
                 raise TokenrigError(scrub(str(error), server.secrets)) from None
+        sources = Sources(plan, server.route, server.server.get("software"), server.secrets, named={})
         stamps = hold_kernel_stamps() if plan.load.stamps == "auto" else None
         if stamps:
             stack.enter_context(stamps)
@@ -134,6 +143,8 @@ def open_session(plan: Plan, view: View, signals: Signals) -> Iterator[Session]:
         signals.saving = True
         epoch_ns = time.monotonic_ns()
         manifest = _manifest(plan, workload, server, workers, kernel_stamps=bool(stamps))
+        if heaviest:
+            manifest.stages = []
         writer = stack.enter_context(contextlib.closing(_create_run(plan, manifest)))
         for finding in manifest.findings:
             view.finding(finding)
@@ -155,7 +166,11 @@ def open_session(plan: Plan, view: View, signals: Signals) -> Iterator[Session]:
             crew, Clock(epoch_ns), writer, view, vigil, Reuse(source), server.tokenizer, server.secrets, signals.reason
         )
         coordinator.await_ready()
-        yield Session(plan, server.route, source, workload.stages, manifest, coordinator)
+        manifest.server |= sources.settle()
+        with contextlib.suppress(OSError):  # the first stage will meet the same fault, and report it
+            writer.write_manifest(manifest)
+        scraper = Scraper(sources, plan.server_metrics.interval, coordinator, manifest.findings)
+        yield Session(plan, server.route, source, workload.stages, manifest, coordinator, scraper)
         manifest.end = coordinator.end or RunEnd("finished")
         # Without its end, the run reads as killed, which is the nearest truth when nothing can be written.
         with contextlib.suppress(OSError):

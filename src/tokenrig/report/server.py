@@ -1,0 +1,44 @@
+"""The terminal table of what the server said about itself."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tokenrig.report.figures import count, figure, milliseconds, percent
+from tokenrig.report.grid import grid
+
+# For each group, its columns: the keys that lead to the value, and how it is written.
+_GROUPS: dict[str, dict[str, tuple[tuple[str, ...], Callable[[Any], str]]]] = {
+    "running": {"mean": (("running", "mean"), figure), "max": (("running", "max"), lambda n: count(round(n)))},
+    "waiting": {"mean": (("waiting", "mean"), figure), "max": (("waiting", "max"), lambda n: count(round(n)))},
+    "queue": {"ms": (("queue_time_ms",), milliseconds)},
+    "KV cache": {
+        "max": (("kv_usage", "max"), percent),
+        "hits": (("prefix_hit_share",), percent),
+        "preempted": (("preemptions",), count),
+    },
+    "drafts": {"kept": (("acceptance_rate",), percent)},
+    "GPU": {"busy": (("gpu_util", "mean"), percent), "W": (("power_w", "mean"), figure)},
+}
+
+
+def server_block(stages: list[Mapping[str, Any]], width: int) -> list[str]:
+    """Only the columns that some stage has."""
+    servers = [stage.get("server") or {} for stage in stages]
+    groups = []
+    for title, columns in _GROUPS.items():
+        cells = {heading: [_cell(server, *how) for server in servers] for heading, how in columns.items()}
+        if known := {heading: column for heading, column in cells.items() if set(column) != {"-"}}:
+            groups.append((title, known))
+    if not groups:
+        return []
+    lines = grid([("server", {"#": [str(number) for number in range(1, len(stages) + 1)]}), *groups], width)
+    for number, server in enumerate(servers, 1):
+        if server.get("restarts"):
+            lines.append(f"In stage {number} the server's counters fell: it restarted, or replicas share its address.")
+    return lines
+
+
+def _cell(value: Any, keys: tuple[str, ...], write: Callable[[Any], str]) -> str:
+    for key in keys:
+        value = (value or {}).get(key)
+    return "-" if value is None else write(value)
