@@ -11,7 +11,7 @@ from tokenrig.plan.checks import STATISTICS
 Floats = NDArray[np.float64]
 Figures = dict[str, Any]
 
-_PERCENTILES = (50, 90, 95, 99)
+PERCENTILES = (50, 90, 95, 99)
 _EXACT_SAMPLES = 1_000_000
 _BIN_WIDTH = math.log(1.001)
 _BINS = math.ceil(math.log(2**64) / _BIN_WIDTH)
@@ -35,7 +35,7 @@ def describe(samples: Floats) -> Figures:
     known = samples[~np.isnan(samples)]
     if not known.size:
         return {"count": 0} | dict.fromkeys(STATISTICS)
-    return _figures(known.size, known.mean(), known.min(), *np.percentile(known, _PERCENTILES), known.max())
+    return _figures(known.size, known.mean(), known.min(), *np.percentile(known, PERCENTILES), known.max())
 
 
 def _figures(count: int, *values: float) -> Figures:
@@ -82,8 +82,8 @@ class Pool:
     def _percentiles(self, zeros: int) -> Floats:
         positives = self.count - self._zeros
         if not positives:
-            return np.zeros(len(_PERCENTILES))
-        ranks = np.array(_PERCENTILES) / 100 * (positives + zeros - 1)
+            return np.zeros(len(PERCENTILES))
+        ranks = np.array(PERCENTILES) / 100 * (positives + zeros - 1)
         neighbours = np.array([np.floor(ranks), np.ceil(ranks)], np.int64) - zeros
         below, above = np.where(neighbours < 0, 0.0, self._positive_at(np.maximum(neighbours, 0)))
         return np.asarray(below + (above - below) * (ranks % 1), np.float64)

@@ -13,7 +13,7 @@ _BATCHES = 10
 def percentile_interval(
     values_in_start_order: ArrayLike, p: float, confidence: float = 0.95
 ) -> tuple[float | None, float | None]:
-    """`p` is a share, such as 0.99. NaN values are left out. An end is None when there are too few values to know it."""
+    """`p` is a share, such as 0.99. NaN values are left out. An end that needs more values is None."""
     if not 0 < p < 1:
         raise ValueError("p is a share between 0 and 1")
     values = np.asarray(values_in_start_order, np.float64)

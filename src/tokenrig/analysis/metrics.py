@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from tokenrig.analysis.breakdown import breakdowns, cache_shares
-from tokenrig.analysis.distribution import Figures, describe, ratio, to_ms, total
-from tokenrig.analysis.samples import Samples
+from tokenrig.analysis.distribution import PERCENTILES, Figures, describe, ratio, to_ms, total
+from tokenrig.analysis.intervals import percentile_interval
+from tokenrig.analysis.samples import Columns, Samples
 from tokenrig.record.model import StageRecord
 
 _LOAD_KEYS = ("rate", "speedup", "concurrency")
@@ -41,6 +42,7 @@ def measure(stage: StageRecord, samples: Samples) -> Figures:
         "tpot_ms": describe(ok["tpot"]),
         "e2e_ms": describe(ok["e2e"]),
         "send_lag_ms": describe(samples.sent["send_lag_ns"]),
+        "intervals": _intervals(ok),
         "input_tokens": inputs,
         "output_tokens": outputs,
         "cut_output_tokens": cut,
@@ -56,6 +58,18 @@ def measure(stage: StageRecord, samples: Samples) -> Figures:
         "client": _client(stage, seconds),
         "timing_error_ms": samples.errors.describe()["p99"],
         **breakdowns(samples, seconds),
+    }
+
+
+def _intervals(ok: Columns) -> Figures:
+    order = np.argsort(ok["start_ns"], kind="stable")
+    in_order = {f"{name}_ms": ok[name][order] for name in ("ttft", "tpot", "e2e")}
+    return {
+        name: {
+            f"p{p}": [None if end is None else to_ms(end) for end in percentile_interval(values, p / 100)]
+            for p in PERCENTILES
+        }
+        for name, values in in_order.items()
     }
 
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tokenrig.analysis.distribution import Floats, Pool
+from tokenrig.analysis.timeline import Timeline
 
 DEADLINE = "deadline"
 CLIENT_RESOURCES = "client_resources"
@@ -44,7 +45,7 @@ class Columns:
 
 
 class Samples:
-    def __init__(self, batches: Iterable[pa.RecordBatch]) -> None:
+    def __init__(self, batches: Iterable[pa.RecordBatch], start_ns: int = 0) -> None:
         self.statuses: Counter[str] = Counter()
         self.failures: dict[str, dict[str, Any]] = {}
         self.cancellations: dict[str, dict[str, Any]] = {}
@@ -55,6 +56,8 @@ class Samples:
         self.every, self.sent, self.succeeded, self.cut = Columns(), Columns(), Columns(), Columns()
         self.gaps = Pool()
         self.errors, self.later_errors = Pool(), Pool()  # timing-error bounds: of all events, and of all but the first
+        # By when they arrived: the tokens that count in throughput, and the requests that succeeded or failed.
+        self.tokens_in_time, self.successes_in_time, self.failures_in_time = (Timeline(start_ns) for _ in range(3))
         for batch in batches:
             self._add(batch)
 
@@ -70,18 +73,33 @@ class Samples:
         groups = {name: self._codes(batch, name) for name in _GROUPS}
         outcomes = {name: (status == name).astype(np.float64) for name in ("succeeded", "failed")}
         self.every.add(sent | ~sent, **groups, **outcomes, **{name: _numbers(batch, name) for name in _OF_EVERY})
-        own = (*_TOKENS, "shared_tokens", "call")
+        own = (*_TOKENS, "shared_tokens", "call", "start_ns", "last_ns", "end_ns")
         self.succeeded.add(succeeded, **groups, **{name: _numbers(batch, name) for name in own})
         events = self._add_timings(batch, succeeded)
+        kinds = _values(batch, "kind")
+        cut = (status == "cancelled") & (kinds == DEADLINE)
+        self._add_arrivals(batch, status, succeeded | cut)
         if not succeeded.all():
-            kinds, messages = _values(batch, "kind"), _values(batch, "message")
+            messages = _values(batch, "message")
             for outcome, tally in (("failed", self.failures), ("cancelled", self.cancellations)):
                 for kind, message in zip(kinds[status == outcome], messages[status == outcome], strict=True):
                     entry = tally.setdefault(kind or "unknown", {"count": 0, "example": None})
                     entry.update(count=entry["count"] + 1, example=entry["example"] or message)
             tokens = _numbers(batch, "output_tokens")
             delivered = np.where(np.isnan(tokens) & (events == 0), 0.0, tokens)
-            self.cut.add((status == "cancelled") & (kinds == DEADLINE), output_tokens=delivered)
+            self.cut.add(cut, output_tokens=delivered)
+
+    def _add_arrivals(self, batch: pa.RecordBatch, status: NDArray[Any], counted: Mask) -> None:
+        """A reply's tokens are spread evenly over its events."""
+        stamps, offsets = _flat(batch, "event_ns")
+        events, ends = np.diff(offsets), _numbers(batch, "end_ns")
+        tokens = np.nan_to_num(_numbers(batch, "output_tokens")) * counted
+        self.tokens_in_time.add(stamps, np.repeat(tokens / np.maximum(events, 1), events))
+        ended = ~np.isnan(ends)
+        whole = ended & (events == 0)
+        self.tokens_in_time.add(ends[whole], tokens[whole])
+        self.successes_in_time.add(ends[ended & (status == "succeeded")])
+        self.failures_in_time.add(ends[ended & (status == "failed")])
 
     def _codes(self, batch: pa.RecordBatch, name: str) -> Floats:
         if batch[name].null_count == len(batch):
@@ -106,6 +124,8 @@ class Samples:
             e2e=_numbers(batch, "last_ns") - origin,
             tpot=(last - first) / np.where((events > 1) & (visible > 1), visible - 1, np.nan),
             first_error=first_error,
+            first_ns=first,
+            **_longest_gaps(stamps, offsets),
         )
 
         ends_a_gap = np.repeat(succeeded, events)
@@ -120,6 +140,20 @@ class Samples:
             pool.add(bounds)
             pool.add_zeros(max(0, gaps.size - bounds.size))
         return events
+
+
+def _longest_gaps(stamps: Integers, offsets: Integers) -> dict[str, Floats]:
+    events = np.diff(offsets)
+    longest, ends = np.full((2, len(events)), np.nan)
+    if stamps.size:
+        streamed = events > 0
+        starts = offsets[:-1][streamed]
+        gaps = np.diff(stamps, prepend=0)
+        gaps[starts] = 0
+        most = np.maximum.reduceat(gaps, starts)
+        places = np.flatnonzero(gaps == np.repeat(most, events[streamed]))
+        longest[streamed], ends[streamed] = most, stamps[places[np.searchsorted(places, starts)]]
+    return {"longest_gap": np.where(events > 1, longest, np.nan), "longest_gap_end_ns": ends}
 
 
 def _values(batch: pa.RecordBatch, name: str) -> NDArray[Any]:

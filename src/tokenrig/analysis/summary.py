@@ -5,11 +5,13 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from tokenrig.analysis.diagnosis import diagnose
 from tokenrig.analysis.findings import observations
 from tokenrig.analysis.metrics import count_requests, load_of, measure
 from tokenrig.analysis.samples import COLUMNS, Samples
-from tokenrig.analysis.server import server_figures
 from tokenrig.analysis.search import with_search
+from tokenrig.analysis.server import server_figures
+from tokenrig.analysis.throughput import throughput
 from tokenrig.analysis.validity import distortions
 from tokenrig.analysis.verdict import KILLED, apply_checks, judge
 from tokenrig.record.model import FORMAT, WARMUP
@@ -31,6 +33,7 @@ def summarize(run: StoredRun, done: Mapping[int, dict[str, Any]] | None = None) 
         "ended": ended,
         "model": manifest.server.get("model"),
         "url": manifest.server.get("url"),
+        **({"hardware": hardware} if (hardware := manifest.plan.get("hardware")) else {}),
         "findings": [asdict(finding) for finding in manifest.findings],
         "warmup": count_requests(warmup, Samples(run.batches(WARMUP, COLUMNS))) if warmup else None,
         "stages": stages,
@@ -43,13 +46,16 @@ def summarize(run: StoredRun, done: Mapping[int, dict[str, Any]] | None = None) 
 
 def summarize_stage(run: StoredRun, index: int) -> dict[str, Any]:
     manifest, stage = run.manifest, run.stage(index)
-    samples = Samples(run.batches(index, COLUMNS))
+    samples = Samples(run.batches(index, COLUMNS), stage.start_ns)
     figures = measure(stage, samples)
     if server := server_figures(stage, run.server_samples(index)):
         figures["server"] = server
     causes = distortions(manifest, stage, samples, figures)
     notes = observations(manifest, samples, figures, valid=not causes)
+    figures |= throughput(manifest.plan, stage, samples, figures)
     figures["valid"] = not causes
     figures["findings"] = [asdict(cause) | {"invalidates": True} for cause in causes] + [asdict(n) for n in notes]
     figures["checks"] = apply_checks(manifest.plan.get("checks", []), figures)
+    figures["diagnosis"], limits = diagnose(manifest, stage, samples, figures)
+    figures["findings"] += map(asdict, limits)
     return figures

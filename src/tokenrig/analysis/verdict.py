@@ -28,11 +28,9 @@ def apply_checks(texts: list[str], stage: Figures) -> list[Figures]:
             check = parse_check(text)
         except ValueError as error:
             raise TokenrigError(f"the run's check {text!r} cannot be read: {error}") from None
-        value: Any = stage
-        for key in check.path:
-            value = value[key]
-        answerable = value is not None and stage["valid"] and stage["complete"]
-        results.append({"check": check.text, "value": value, "passed": check.holds_for(value) if answerable else None})
+        value = check.value_in(stage)
+        passed = check.holds_for(value) if value is not None and stage["valid"] and stage["complete"] else None
+        results.append({"check": check.text, "value": value, "passed": passed})
     return results
 
 
@@ -86,7 +84,7 @@ def _failures(summary: Figures, plan: dict[str, Any]) -> Iterator[str]:
             yield f"No request succeeded in {name}."
         for check in stage["checks"]:
             if check["passed"] is False:
-                unit = " ms" if parse_check(check["check"]).path[0].endswith("_ms") else ""
+                unit = " ms" if parse_check(check["check"]).is_time else ""
                 yield f"The check '{check['check']}' failed in {name}, at {check['value']:,.6g}{unit}."
 
 

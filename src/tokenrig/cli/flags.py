@@ -87,7 +87,7 @@ def _plan_keys(flag: str, texts: tuple[str, ...]) -> dict[str, Any]:
         key, equals, written = text.partition("=")
         if not (equals and re.fullmatch(r"[\w-]{1,100}(\.[\w-]{1,100}){0,15}", key)):
             raise TokenrigError(f"{flag}: expected KEY=VALUE, such as workload.cancel_share=0.1")
-        if key.startswith(("workload.mix.", "load.stages.", "checks.")):
+        if key.startswith(("workload.mix.", "load.stages.", "checks.", "goodput.")):
             raise TokenrigError(f"{flag}: cannot reach inside a list; set the whole list as JSON, or edit the plan")
         is_text = type_at(Plan, tuple(key.split("."))) is str and written != "null"
         keys[key] = written if is_text else _json(flag, written)
@@ -151,6 +151,9 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
     ),
     "Results": (
         Flag("--check CHECK", "checks", "A limit for every stage: 'ttft.p99 < 500ms'. Repeatable.", _listed),
+        Flag("--goodput LIMIT", "goodput", "A limit for each request: 'ttft < 500ms'. Repeatable.", _listed),
+        Flag("--gpus N", "hardware.gpus", "For tokens/s per GPU. Default: from the server's metrics."),
+        Flag("--price-per-hour X", "hardware.price_per_hour", "Of the whole deployment, for the cost of tokens."),
         Flag("--max-failures N|N%", "max_failures", "Failed requests to allow. Default: 0."),
         Flag("--keep-text", "keep_text", "Store each request's body and its reply's text."),
         Flag("--out DIR", "out", "The run's folder. Default: a new one."),
@@ -212,7 +215,9 @@ class PlanCommand(click.Command):
 
     def invoke(self, ctx: click.Context) -> Any:
         given = {flag: ctx.params.pop(flag.parameter) for flag in self.flags}
-        ctx.params["plan"] = plan_from_flags(ctx.params["plan"], {f: v for f, v in given.items() if v not in (None, ())})
+        ctx.params["plan"] = plan_from_flags(
+            ctx.params["plan"], {f: v for f, v in given.items() if v not in (None, ())}
+        )
         return super().invoke(ctx)
 
 

@@ -2,21 +2,28 @@
 
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import Any
 
 from tokenrig.plan.values import parse_seconds
 
-LATENCIES = ("ttft", "ttfa", "itl", "tpot", "e2e", "send_lag")
+LATENCIES = ("ttft", "ttfa", "itl", "tpot", "e2e", "send_lag", "conversation")
+OF_A_REQUEST = ("ttft", "ttfa", "tpot", "e2e")
 STATISTICS = ("mean", "min", "p50", "p90", "p95", "p99", "max")
-RATES = ("requests_per_s", "input_tokens_per_s", "output_tokens_per_s")
-SHARES = ("error_rate",)
+RATES = ("requests_per_s", "input_tokens_per_s", "output_tokens_per_s", "output_tokens_per_s_per_user", "goodput_per_s")
+SHARES = ("error_rate", "goodput")
 COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     "<": operator.lt,
     "<=": operator.le,
     ">": operator.gt,
     ">=": operator.ge,
+}
+_NESTED = {
+    "goodput": ("goodput", "share"),
+    "goodput_per_s": ("goodput", "requests_per_s"),
+    "conversation_ms": ("conversations", "latency_ms"),
 }
 _MAX_LENGTH = 200
 _CHECK = re.compile(r"([\w.]+) *(<=|>=|<|>) *(.+)")
@@ -30,12 +37,51 @@ class Check:
     comparison: str
     limit: float  # in that figure's unit
 
+    @property
+    def is_time(self) -> bool:
+        return any(key.endswith("_ms") for key in self.path)
+
+    @property
+    def is_share(self) -> bool:
+        return self.path in map(_path, SHARES)
+
+    def value_in(self, stage: Mapping[str, Any]) -> float | None:
+        value: Any = stage
+        for key in self.path:
+            value = (value or {}).get(key)
+        return value if isinstance(value, int | float) else None
+
     def holds_for(self, value: float) -> bool:
         return COMPARISONS[self.comparison](value, self.limit)
 
 
+def _path(name: str) -> tuple[str, ...]:
+    return _NESTED.get(name, (name,))
+
+
+def _split(text: str) -> re.Match[str] | None:
+    return _CHECK.fullmatch(" ".join(text.split())) if len(text) <= _MAX_LENGTH else None
+
+
+def _milliseconds(metric: str, limit: str) -> float:
+    """A bare time is in seconds, except after a name that itself says ms."""
+    in_ms = metric.endswith("_ms") and _NUMBER.fullmatch(limit)
+    return parse_number(limit) if in_ms else round(parse_seconds(limit) * 1000, 9)
+
+
+def parse_request_limit(text: str) -> Check:
+    """A limit of goodput, which each request meets or misses: `ttft < 500ms`."""
+    match = _split(text)
+    if not match or match[2] not in ("<", "<="):
+        raise ValueError("expected a latency, < or <=, and a time, in quotes: 'ttft < 500ms'")
+    metric, comparison, limit = match.groups()
+    if (latency := metric.removesuffix("_ms")) not in OF_A_REQUEST:
+        raise ValueError(f"a limit for each request is on one of {', '.join(OF_A_REQUEST)}, with no statistic")
+    return Check(match[0], (f"{latency}_ms",), comparison, _milliseconds(metric, limit))
+
+
 def parse_check(text: str) -> Check:
-    match = _CHECK.fullmatch(" ".join(text.split())) if len(text) <= _MAX_LENGTH else None
+    match = _split(text)
     if not match:
         raise ValueError("expected METRIC, one of < <= > >=, and a limit, in quotes: 'ttft.p99 < 500ms'")
     figure, comparison, limit = match.groups()
@@ -45,14 +91,12 @@ def parse_check(text: str) -> Check:
         statistic = "p50" if statistic == "median" else statistic
         if statistic not in STATISTICS:
             raise ValueError(f"{latency} needs one of {', '.join(STATISTICS)}, as in {latency}.p99")
-        # A bare time is in seconds, except after a name that itself says ms.
-        in_ms = metric != latency and _NUMBER.fullmatch(limit)
-        limit_ms = parse_number(limit) if in_ms else round(parse_seconds(limit) * 1000, 9)
-        return Check(match[0], (f"{latency}_ms", statistic), comparison, limit_ms)
+        return Check(match[0], (*_path(f"{latency}_ms"), statistic), comparison, _milliseconds(metric, limit))
     if metric in RATES + SHARES:
         if statistic:
             raise ValueError(f"{metric} is one figure for a stage; remove '.{statistic}'")
-        return Check(match[0], (metric,), comparison, parse_share(limit) if metric in SHARES else parse_number(limit))
+        value = parse_share(limit) if metric in SHARES else parse_number(limit)
+        return Check(match[0], _path(metric), comparison, value)
     known = LATENCIES + RATES + SHARES
     near = get_close_matches(metric.lower(), known, n=1)
     raise ValueError(

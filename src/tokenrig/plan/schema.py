@@ -4,12 +4,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
-from tokenrig.plan.checks import parse_check, parse_share
+from tokenrig.plan.checks import parse_check, parse_request_limit, parse_share
 from tokenrig.plan.deployment import Deployment
+from tokenrig.plan.economics import Hardware
 from tokenrig.plan.idle_keys import refuse_idle_keys
 from tokenrig.plan.load import Load
-from tokenrig.plan.server_metrics import ServerMetrics
 from tokenrig.plan.search import Search
+from tokenrig.plan.server_metrics import ServerMetrics
 from tokenrig.plan.target import Target
 from tokenrig.plan.values import Section, Whole, one_or_many
 from tokenrig.plan.workload import Workload
@@ -26,6 +27,7 @@ def _count_or_percent(value: Any) -> int | str:
 
 
 CheckText = Annotated[str, AfterValidator(lambda text: parse_check(text).text)]
+RequestLimit = Annotated[str, AfterValidator(lambda text: parse_request_limit(text).text)]
 
 
 class Plan(Section):
@@ -36,6 +38,8 @@ class Plan(Section):
     search: Search | None = None
     server_metrics: ServerMetrics = ServerMetrics()
     checks: Annotated[list[CheckText], Field(max_length=100), BeforeValidator(one_or_many)] = Field([])
+    goodput: Annotated[list[RequestLimit], Field(max_length=20), BeforeValidator(one_or_many)] = Field([])
+    hardware: Hardware = Hardware()
     max_failures: Annotated[int | str, PlainValidator(_count_or_percent, json_schema_input_type=int | str)] = 0
     seed: Whole = Field(0, ge=0, lt=2**63)
     salt: str | None = Field(None, min_length=1, max_length=200)
@@ -46,6 +50,12 @@ class Plan(Section):
     def _one_server(self) -> Self:
         if self.deployment and self.target.url:
             raise ValueError("give either a URL (--url, target.url) or a deployment (--sim, deployment), not both")
+        return self
+
+    @model_validator(mode="after")
+    def _goodput_is_defined(self) -> Self:
+        if not self.goodput and any(parse_check(text).path[0] == "goodput" for text in self.checks):
+            raise ValueError("a check on goodput needs limits for each request; add --goodput 'ttft < 500ms' (goodput)")
         return self
 
     @model_validator(mode="after")

@@ -6,13 +6,14 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from tokenrig.plan.checks import SHARES, parse_check
+from tokenrig.plan.checks import parse_check
 from tokenrig.report.breakdown import breakdown_blocks
 from tokenrig.report.figures import count, figure, latency, load_label, milliseconds
 from tokenrig.report.grid import grid
-from tokenrig.report.server import server_block
 from tokenrig.report.search import trial_lines
+from tokenrig.report.server import server_block
 from tokenrig.report.text import clean, styled, wrapped
+from tokenrig.report.throughput import throughput_blocks
 
 WIDTH = 100
 
@@ -30,6 +31,7 @@ def final_report(summary: Figures, folder: Path) -> str:
         _results(stages) if stages else [],
         _delivery(stages) if stages else [],
         server_block(stages, WIDTH),
+        *throughput_blocks(summary, WIDTH),
         *breakdown_blocks(stages, WIDTH),
         _section("Requests that did not succeed", _unsuccessful(summary)),
         _section("Trials", trial_lines(summary)) if "search" in summary else _section("Checks", _checks(stages)),
@@ -155,10 +157,10 @@ def _checks(stages: list[Figures]) -> Iterator[str]:
 
 
 def _checked_value(check: str, value: float | None) -> str:
-    name = parse_check(check).path[0]
-    if name in SHARES and value is not None:
+    parsed = parse_check(check)
+    if parsed.is_share and value is not None:
         return f"{value * 100:.3g}%"
-    return latency(value) if name.endswith("_ms") else figure(value)
+    return latency(value) if parsed.is_time else figure(value)
 
 
 def _findings(summary: Figures) -> Iterator[str]:
