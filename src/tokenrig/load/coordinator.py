@@ -4,7 +4,7 @@ import contextlib
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from tokenrig.load.clock import Clock
 from tokenrig.load.crew import Crew, Worker, WorkerDied, listen
@@ -12,7 +12,7 @@ from tokenrig.load.messages import Go, Prepare, Report, Stop
 from tokenrig.load.tally import Tally
 from tokenrig.load.vigil import Vigil
 from tokenrig.plan.secrets import scrub
-from tokenrig.record.model import RunEnd, StageRecord, WorkerHealth
+from tokenrig.record.model import STOPPED_EARLY, RunEnd, StageRecord, WorkerHealth
 from tokenrig.record.progress import View
 from tokenrig.record.writer import RunWriter
 from tokenrig.workload.reuse import Reuse
@@ -25,6 +25,14 @@ _TEXT_FIELDS = ("message", "finish_reason", "server_fields", "request_body", "re
 # More often than a worker reports, so that a killed run still counts the requests that it had in flight.
 _STORE_NS = 100_000_000
 _STOP_PATIENCE_NS = 5_000_000_000
+
+
+class Watcher(Protocol):
+    """Follows one stage, and may end it early while the run goes on."""
+
+    def observe(self, worker: int, report: Report) -> None: ...
+
+    def says_stop(self, stage: StageRecord, now: int) -> bool: ...
 
 
 @dataclass
@@ -53,7 +61,7 @@ class Coordinator:
         self._end_with(self.outside_reason())
         return self.end is not None
 
-    def run_stage(self, schedule: Schedule, load: dict[str, Any], stages: int | None) -> bool:
+    def run_stage(self, schedule: Schedule, load: dict[str, Any], stages: int | None, watcher: Watcher | None) -> bool:
         """Returns whether the stage began."""
         self.crew.clear_ledger()
         self.crew.tell(Prepare(schedule))
@@ -68,11 +76,11 @@ class Coordinator:
         # A full collection of this process's imports would take a shared core from a worker for tens of milliseconds.
         gc.freeze()
         try:
-            self._follow(stage, Tally(stage.index, stages, load, stage.planned, stage.start_ns))
+            self._follow(stage, Tally(stage.index, stages, load, stage.planned, stage.start_ns), watcher)
         finally:
             gc.unfreeze()
         stage.end_ns = self.clock.now()
-        stage.stopped = self.end.reason if self.end else None
+        stage.stopped = self.end.reason if self.end else stage.stopped
         if not self._store(self.writer.write_stage, stage):
             with contextlib.suppress(OSError):
                 self.writer.overwrite_stage(stage)
@@ -80,7 +88,7 @@ class Coordinator:
             self._end_with(RunEnd("server_died", cause))
         return True
 
-    def _follow(self, stage: StageRecord, tally: Tally) -> None:
+    def _follow(self, stage: StageRecord, tally: Tally, watcher: Watcher | None) -> None:
         active = list(self.crew.workers)
         started = [0] * len(active)
         store_at = show_at = stage.start_ns
@@ -91,6 +99,8 @@ class Coordinator:
                     self._keep(worker, message, tally)
                     started[worker.number], stage.workers[worker.number] = message.started, message.health
                     stage.started = sum(started)
+                    if watcher:
+                        watcher.observe(worker.number, message)
                 elif isinstance(message, WorkerDied) and worker in active:
                     self._bury(message, stage)
                 if worker in active and (not isinstance(message, Report) or message.done):
@@ -98,6 +108,10 @@ class Coordinator:
             now = self.clock.now()
             if active and not self.should_end() and (cause := self.vigil.cause_of_death(now)):
                 self._end_with(RunEnd("server_died", cause))
+            if active and watcher and not (self.end or stage.stopped) and watcher.says_stop(stage, now):
+                stage.stopped = STOPPED_EARLY
+                for worker in active:
+                    worker.channel.send(Stop(STOPPED_EARLY))
             if self.end and give_up_at is None:
                 give_up_at = now + _STOP_PATIENCE_NS
                 for worker in active:

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 FORMAT = 1
 WARMUP = -1  # the stage number of warm-up requests
+STOPPED_EARLY = "stopped_early"  # a stage that a search ended, and the kind of the requests that this cancelled
 
 Status = Literal["succeeded", "failed", "cancelled", "unsent"]
 
@@ -73,7 +74,7 @@ class StageRecord(Struct):
     planned: int | None = None  # calls; None for a closed loop that only a duration ends
     started: int = 0  # calls that workers began; those without a record were lost in flight
     end_ns: int | None = None  # None if the run was killed during the stage
-    stopped: str | None = None  # why it ended early: a key of RunEnd.reason
+    stopped: str | None = None  # why it ended early: a key of RunEnd.reason, or STOPPED_EARLY
     workers: list[WorkerHealth] = []
 
 

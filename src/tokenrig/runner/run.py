@@ -3,11 +3,13 @@
 from tokenrig.plan.schema import Plan
 from tokenrig.record.progress import View
 from tokenrig.runner.result import Run
-from tokenrig.runner.session import open_session
+from tokenrig.runner.session import Session, open_session
 from tokenrig.runner.signals import catch_signals
 
 
 def run_plan(plan: Plan, view: View) -> Run:
+    if plan.search:
+        view.note("The plan's search section is for `tokenrig search`, and is not used here.")
     with catch_signals(view.note) as signals:
         with open_session(plan, view, signals) as session:
             stages = session.stages
@@ -16,14 +18,18 @@ def run_plan(plan: Plan, view: View) -> Run:
                 session.measure(stage)
                 session.rest(stage.pause)
             session.measure(stages[-1])
-        # Imported late for the same reason as in Session.measure.
-        from tokenrig.runner.finish import NotSaved, finish_run
+        return finished(session, view)
 
-        try:
-            return finish_run(session.writer.path, session.summaries)
-        except NotSaved as error:
-            view.note(str(error))
-            verdict = error.run.summary["verdict"]
-            if not verdict["exit_code"]:
-                verdict |= {"exit_code": 3, "text": "The run was measured, but its files could not be finished."}
-            return error.run
+
+def finished(session: Session, view: View) -> Run:
+    # Imported late for the same reason as in Session.measure.
+    from tokenrig.runner.finish import NotSaved, finish_run
+
+    try:
+        return finish_run(session.writer.path, session.summaries)
+    except NotSaved as error:
+        view.note(str(error))
+        verdict = error.run.summary["verdict"]
+        if not verdict["exit_code"]:
+            verdict |= {"exit_code": 3, "text": "The run was measured, but its files could not be finished."}
+        return error.run

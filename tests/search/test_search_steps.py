@@ -1,0 +1,116 @@
+"""The choice of trials, against servers that are only a function."""
+
+import random
+
+import numpy as np
+import pytest
+
+from tokenrig.analysis.search_bracket import Effort, Trial, bracket_of, next_step
+from tokenrig.analysis.search_length import trial_stage
+from tokenrig.analysis.search_trial import falls_behind
+from tokenrig.load.messages import Report
+from tokenrig.plan.checks import parse_check
+from tokenrig.plan.load import Load
+from tokenrig.plan.search import Search, is_helped_by_load
+from tokenrig.record.model import StageRecord, WorkerHealth
+from tokenrig.runner.search_watch import Watch, fatal_count
+
+
+def searched(is_overloaded, close=False, **keys):
+    search, history = Search(**keys), []
+    while step := next_step(search, history):
+        assert search.lowest <= step.value <= search.highest
+        assert len(history) < 200
+        history.append((step, Trial(step.value, is_overloaded(step), close=close)))
+    return [step.value for step, _ in history], bracket_of([trial for _, trial in history])
+
+
+@pytest.mark.parametrize(
+    ("capacity", "keys", "tried"),
+    [
+        (5, {}, [1, 2, 4, 8, 6, 5, 6]),
+        (5, {"close": True}, [1, 2, 4, 8, 6, 5, 6, 5]),
+        (0, {}, [1, 1]),
+        (99, {"min": 3, "max": 10}, [3, 6, 10]),
+        (2, {"min": 4}, [4, 4]),
+        (0, {"vary": "rate", "max": 0.04}, [0.04, 0.02, 0.01, 0.01]),
+    ],
+)
+def test_it_doubles_bisects_and_confirms(capacity, keys, tried):
+    assert searched(lambda step: step.value > capacity, **keys)[0] == tried
+
+
+def test_every_concurrency_is_found_exactly():
+    for capacity in range(1, 130):
+        _, bracket = searched(lambda step, capacity=capacity: step.value > capacity)
+        assert (bracket.holds, bracket.breaks) == (capacity, capacity + 1)
+
+
+@pytest.mark.parametrize("precision", [0.001, 0.05, 0.5])
+@pytest.mark.parametrize("capacity", [0.013, 0.4, 1, 7.3, 940])
+def test_a_rate_is_found_to_its_precision(capacity, precision):
+    _, bracket = searched(lambda step: step.value > capacity, vary="rate", precision=precision)
+    assert bracket.holds <= capacity < bracket.breaks <= bracket.holds * (1 + precision) + 1e-9
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_short_trials_that_lie_do_not_decide_the_answer(seed):
+    rng = random.Random(seed)
+
+    def noisy(step):
+        return (step.value > 20) != (step.effort != Effort.CONFIRM and rng.random() < 0.25)
+
+    _, bracket = searched(noisy, close=True)
+    assert (bracket.holds, bracket.breaks) == (20, 21)
+
+
+def test_a_load_with_no_answer_is_tried_twice_and_is_neither_pass_nor_failure():
+    tried, bracket = searched(lambda step: None if step.value > 2 else False)
+    assert tried == [1, 2, 4, 4, 3, 3]
+    assert (bracket.holds, bracket.breaks, bracket.blocked) == (2, None, 3)
+
+
+def test_the_boundary_is_still_found_under_a_load_with_no_answer():
+    _, bracket = searched(lambda step: None if step.value >= 8 else step.value > 5)
+    assert (bracket.holds, bracket.breaks) == (5, 6)
+
+
+@pytest.mark.parametrize(
+    ("check", "helped"), [("output_tokens_per_s > 9", True), ("ttft.p99 < 1", False), ("error_rate <= 1%", False)]
+)
+def test_which_checks_more_load_helps(check, helped):
+    assert is_helped_by_load(parse_check(check)) is helped
+
+
+@pytest.mark.parametrize("quantile", [0.5, 0.9, 0.99, 1.0])
+def test_the_fatal_count_is_the_least_that_decides_a_percentile(quantile):
+    for size in range(1, 250):
+        over = fatal_count(quantile, size)
+        assert np.quantile([0] * (size - over) + [1] * over, quantile) > 1 - 1e-9
+        assert np.quantile([0] * (size - over + 1) + [1] * (over - 1), quantile) < 1 + 1e-9
+
+
+@pytest.mark.parametrize("check", ["ttft.p99 < 3s", "e2e.p99 < 3s"])
+def test_requests_that_still_wait_stop_a_trial_once_past_the_limit(check):
+    watch, stage = Watch([parse_check(check)], 0, 100, True), StageRecord(0, {}, 0, planned=50, started=4)
+    watch.observe(0, Report([], {}, 4, 4, 1, 0, WorkerHealth(0), False))
+    assert [watch.says_stop(stage, round(s * 1e9)) for s in (0.2, 2.9, 3.3)] == [False, False, True]
+
+
+def test_a_growing_queue_is_told_from_a_noisy_one():
+    origins = np.arange(300) * 200.0
+    noise = np.random.default_rng(0).exponential(500, 300)
+    assert not falls_behind(origins, noise)
+    assert falls_behind(origins, noise + 0.04 * origins)
+
+
+def test_trials_are_sized_from_the_latency_and_the_time_left():
+    def stage(latency_ms, left_s, **load):
+        done = [{"load": {"concurrency": 1}, "complete": True, "e2e_ms": {"mean": latency_ms}}]
+        step = next_step(Search(min=2), [])
+        return trial_stage(Search(), Load(**load), [parse_check("ttft.p99 < 2")], step, done, left_s)
+
+    assert stage(100, 600).duration < 3 < 30 < stage(10_000, 600).duration
+    assert stage(10_000, 600).ramp == 10
+    assert stage(10_000, 30) is None
+    assert (stage(100, 600, requests=7).requests, stage(100, 600, requests=7).duration) == (7, None)
