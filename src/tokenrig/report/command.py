@@ -25,13 +25,9 @@ _SECTIONS = ("target", "workload", "load", "search", "server_metrics")
 
 
 def repeat_command(plan: Mapping[str, Any], verb: str = "run") -> str:
-    """The salt is left out, since the same words again would measure the server's cache; so is the folder."""
-    kept = {key: value for key, value in plan.items() if key not in ("salt", "out")}
-    flags = list(_flags(kept))
+    flags = list(_flags(_repeatable(plan)))
     if len(flags) > _MOST_FLAGS or not all(flag and flag.isprintable() and len(flag) < _WIDTH for flag in flags):
-        # No line of YAML can end the here-document: only keys of the plan start in the first column.
-        text = yaml.safe_dump(kept, sort_keys=False, width=_WIDTH)
-        return f"cat > plan.yaml <<'END_OF_PLAN'\n{text}END_OF_PLAN\ntokenrig {verb} plan.yaml"
+        return f"{_plan_file('plan.yaml', plan)}tokenrig {verb} plan.yaml"
     lines = [f"tokenrig {verb}"]
     for flag in flags:
         if len(lines[-1]) + len(flag) < _WIDTH:
@@ -39,6 +35,22 @@ def repeat_command(plan: Mapping[str, Any], verb: str = "run") -> str:
         else:
             lines.append(f"  {flag}")
     return " \\\n".join(lines)
+
+
+def compare_command(a: Mapping[str, Any], b: Mapping[str, Any], tolerance: float) -> str:
+    files = _plan_file("a.yaml", a) + _plan_file("b.yaml", b)
+    return f"{files}tokenrig compare a.yaml b.yaml --tolerance {tolerance * 100:g}%"
+
+
+def _repeatable(plan: Mapping[str, Any]) -> dict[str, Any]:
+    """The same salt again would measure the server's cache, and the same folder would be refused."""
+    return {key: value for key, value in plan.items() if key not in ("salt", "out")}
+
+
+def _plan_file(name: str, plan: Mapping[str, Any]) -> str:
+    # No line of this YAML can end the here-document: only the plan's own keys start in the first column.
+    text = yaml.safe_dump(_repeatable(plan), sort_keys=False, width=_WIDTH)
+    return f"cat > {name} <<'END_OF_PLAN'\n{text}END_OF_PLAN\n"
 
 
 def hides_secrets(plan: Mapping[str, Any]) -> bool:

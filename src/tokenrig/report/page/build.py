@@ -10,18 +10,24 @@ from tokenrig.report.page.differences import difference_sections
 from tokenrig.report.page.frame import color, write_frame
 from tokenrig.report.page.opening import opening_of
 from tokenrig.report.page.runs import Figures, Shown
+from tokenrig.report.text import clean
 
 PAGE = "report.html"
 
 
 def write_page(path: Path, runs: list[tuple[str, StoredRun, Figures]], comparison: Figures | None = None) -> None:
     """`runs` holds a label, the run and its summary. `comparison` is a comparison's whole summary."""
-    shown = [
-        Shown(label, stored, stored.manifest, summary, color(number), alone=len(runs) == 1)
-        for number, (label, stored, summary) in enumerate(runs)
-    ]
+    inner = comparison["comparison"] if comparison else None
+    shown = []
+    for number, (given, stored, summary) in enumerate(runs):
+        label = clean(given, 200)
+        place = int(number >= len(inner["a"]["runs"])) if inner else number
+        group = "AB"[place] if inner else label
+        shown.append(Shown(label, stored, stored.manifest, summary, group, color(place), alone=len(runs) == 1))
+    # A side's runs share their set-up, so the first speaks for all.
+    firsts = list({run.group: run for run in reversed(shown)}.values())[::-1] if inner else shown
     sections = [
-        *(difference_sections(comparison["comparison"]) if comparison else ()),
+        *(difference_sections(inner) if inner else ()),
         tables.stage_section(shown),
         curve_section(shown),
         tables.check_section(shown),
@@ -29,7 +35,7 @@ def write_page(path: Path, runs: list[tuple[str, StoredRun, Figures]], compariso
         *tables.breakdown_sections(shown),
         tables.failure_section(shown),
         tables.finding_section(shown),
-        tables.setup_section(shown),
-        tables.command_section(shown),
+        tables.setup_section(firsts),
+        tables.command_section(firsts, inner),
     ]
     write_frame(path, opening_of(shown, comparison), sections)

@@ -51,15 +51,26 @@ def _series(run: Shown, key: str, name: str, speed: str, names: list[str]) -> Ch
     known.sort(key=lambda pair: offered(pair[1]))
     highest = name == names[-1]
     return {
-        "name": name if run.alone else f"{run.label} {name}",
+        "name": name if run.alone else f"{run.group} {name}",
         "color": color(len(names) - 1 - names.index(name)) if run.alone else run.color,
         "dash": not (highest or run.alone),
         "x": numbers(stage[speed] for _, stage in known),
         "y": numbers(stage[key][name] for _, stage in known),
         "marks": ["ring" if not s["valid"] else "cross" if run.passed(n) is False else "dot" for n, s in known],
-        "labels": [f"{offered(stage)[0]:.3g}" if highest and offered(stage) else "" for _, stage in known],
+        "labels": _labels([(s[speed], s[key][name], offered(s)) for _, s in known]) if highest else [],
         "hover": [_hover(run, stage, key, name, speed) for _, stage in known],
     }
+
+
+def _labels(points: list[tuple[float, float, tuple[float, ...]]]) -> list[str]:
+    """Each point's load, unless it would be written over that of a later point."""
+    width = max((x for x, _, _ in points), default=0)
+    labels, taken = [], list[tuple[float, float]]()
+    for x, y, load in reversed(points):
+        clear = load and not any(abs(x - u) < 0.07 * width and abs(y - v) < 0.2 * max(y, v) for u, v in taken)
+        labels.append(f"{load[0]:.4g}" if clear else "")
+        taken += [(x, y)] if clear else []
+    return labels[::-1]
 
 
 def _hover(run: Shown, stage: Figures, key: str, name: str, speed: str) -> str:

@@ -73,7 +73,7 @@ def _distributions(runs: list[Shown], stages: list[_Stage]) -> list[View]:
 def _distribution(runs: list[Shown], stages: list[_Stage], key: str) -> Chart:
     series: list[Chart] = [
         {
-            "name": stage.run.stage_name(stage.index) if stage.run.alone else stage.run.label,
+            "name": load_label(stage.run.stages[stage.index]["load"]) if stage.run.alone else stage.run.group,
             "color": color(number) if stage.run.alone else stage.run.color,
             "x": numbers(stage.percentiles[key], 4),
             "y": numbers(charts.PERCENTS),
@@ -163,4 +163,4 @@ def _waterfall(stage: _Stage) -> View:
         "panels": [{"y": {"rows": True}, "series": series}],
         "height": int(min(480, 120 + 12 * place.size)),
     }
-    return View([chart], stage.run.stage_name(stage.index), note)
+    return View([chart], stage.run.stage_name(stage.index), note, opens=stage.index == stage.run.telling_stage())

@@ -51,6 +51,7 @@ class View:
     charts: list[Chart]
     label: str = ""
     note: str = ""
+    opens: bool = False  # shown at first, instead of the first view
 
 
 @dataclass
@@ -70,7 +71,7 @@ class Section:
 class Opening:
     kind: str
     subject: str
-    verdict: Cell
+    verdict: Cell  # its note is whatever follows the first sentence
     flags: list[Cell] = field(default_factory=list)  # SIMULATED and the like, each with its explanation
     figures: list[tuple[str, Cell]] = field(default_factory=list)
     figures_note: str = ""

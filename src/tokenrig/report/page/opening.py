@@ -1,8 +1,10 @@
 """The top of the page: the verdict, what casts doubt on it, and a few figures."""
 
+import re
+
 from tokenrig.report.figures import figure, latency, load_label, percent
 from tokenrig.report.page.frame import Cell, Opening
-from tokenrig.report.page.runs import LATENCIES, Figures, Shown, offered
+from tokenrig.report.page.runs import LATENCIES, Figures, Shown
 
 _TONES = {0: "good", 1: "bad"}
 
@@ -11,12 +13,11 @@ def opening_of(runs: list[Shown], comparison: Figures | None) -> Opening:
     if comparison:
         inner = comparison["comparison"]
         verdict = _verdict(comparison)
-        verdict.tone = {"better": "good", "worse": "bad", "same": "good"}.get(inner["verdict"], "warn")
         sides = [(side.upper(), inner[side]["label"]) for side in "ab"]
         return Opening("Comparison", "B against A", verdict, _flags(runs), remarks=sides)
     if len(runs) != 1:
         failed = sum(run.summary["verdict"]["exit_code"] != 0 for run in runs)
-        text = f"{failed} of {len(runs)} runs did not pass." if failed else f"All {len(runs)} runs passed."
+        text = f"{failed} of {len(runs)} runs did not pass." if failed else f"None of the {len(runs)} runs failed."
         sound = all(stage["valid"] for run in runs for stage in run.stages)
         verdict = Cell(text, tone="bad" if failed else "good" if sound else "warn")
         remarks = [(run.label, run.summary["verdict"]["text"]) for run in runs]
@@ -35,7 +36,8 @@ def opening_of(runs: list[Shown], comparison: Figures | None) -> Opening:
 
 
 def _verdict(summary: Figures) -> Cell:
-    return Cell(summary["verdict"]["text"], tone=_TONES.get(summary["verdict"]["exit_code"], "warn"))
+    first, *rest = re.split(r"(?<=\.) (?=[A-Z])", summary["verdict"]["text"], maxsplit=1)
+    return Cell(first, "".join(rest), _TONES.get(summary["verdict"]["exit_code"], "warn"))
 
 
 def _flags(runs: list[Shown]) -> list[Cell]:
@@ -98,9 +100,8 @@ def _figures(stage: Figures) -> list[tuple[str, Cell]]:
 
 
 def _diagnosis(run: Shown) -> list[tuple[str, str]]:
-    """Of the lowest load that failed, or else of the highest load."""
-    failed = [stage for index, stage in enumerate(run.stages) if run.passed(index) is False]
-    stage = min(failed, key=offered) if failed else max(run.stages, key=offered, default=None)
-    if not stage or not (diagnosis := stage.get("diagnosis")):
+    index = run.telling_stage()
+    diagnosis = None if index is None else run.stages[index].get("diagnosis")
+    if index is None or not diagnosis or diagnosis["text"] in run.summary["verdict"]["text"]:
         return []
-    return [("Diagnosis", f"At {load_label(stage['load'])}, {diagnosis['text']}.")]
+    return [(f"Diagnosis at {load_label(run.stages[index]['load'])}", f"{diagnosis['text']}.")]

@@ -23,12 +23,14 @@ class Shown:
     stored: StoredRun
     manifest: Manifest
     summary: Figures
+    group: str  # its label, or its side of a comparison
     color: str
     alone: bool  # the only run on its page
 
     @property
     def stages(self) -> list[Figures]:
-        return list(self.summary["stages"])
+        stages: list[Figures] = self.summary["stages"]
+        return stages
 
     def name(self, text: str) -> str:
         return text if self.alone else f"{self.label}: {text}"
@@ -43,6 +45,11 @@ class Shown:
         else:
             outcomes = [check["passed"] for check in self.stages[index]["checks"]]
         return False if False in outcomes else True if outcomes and all(outcomes) else None
+
+    def telling_stage(self) -> int | None:
+        """The lowest load that failed, or else the highest load."""
+        order = sorted(range(len(self.stages)), key=lambda index: offered(self.stages[index]))
+        return next((index for index in order if self.passed(index) is False), order[-1] if order else None)
 
     def best_stage(self) -> int | None:
         """A search's answer; else the most throughput, among the soundest stages that there are."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tokenrig.plan.checks import SHARES, parse_check
-from tokenrig.report.command import hides_secrets, repeat_command
+from tokenrig.report.command import compare_command, hides_secrets, repeat_command
 from tokenrig.report.figures import figure, latency, milliseconds, percent
 from tokenrig.report.page.frame import Cell, Section, Table
 from tokenrig.report.page.runs import LATENCIES, Figures, Shown
@@ -84,7 +84,7 @@ def check_section(runs: list[Shown]) -> Section:
     rows = []
     for run, index, stage in _stages(runs):
         if cells := {check["check"]: _checked(check) for check in stage["checks"]}:
-            diagnosis = Cell((stage.get("diagnosis") or {}).get("text", ""))
+            diagnosis = Cell((stage.get("diagnosis") or {}).get("text", "-"))
             rows.append([Cell(run.stage_name(index)), *(cells.get(text, Cell("-")) for text in texts), diagnosis])
     columns = [("", name) for name in ("Stage", *texts, "Diagnosis")]
     return Section("Checks", table=Table(columns, rows, words=tuple(range(len(columns)))))
@@ -146,14 +146,14 @@ def finding_section(runs: list[Shown]) -> Section:
     """Each kind once, in the words of the first stage to have it. Those that invalidate a stage come first."""
     kinds: dict[tuple[bool, str, str], list[tuple[str, str]]] = {}
     sightings = [(run.name(f"stage {n + 1}"), each) for run, n, stage in _stages(runs) for each in stage["findings"]]
-    sightings += [(run.name("the run"), each) for run in runs for each in run.summary["findings"]]
+    sightings += [("" if run.alone else run.label, each) for run in runs for each in run.summary["findings"]]
     for where, finding in sightings:
         key = (not finding.get("invalidates"), finding["kind"], finding["advice"])
         kinds.setdefault(key, []).append((where, finding["seen"]))
     items = []
     for (harmless, kind, advice), ((where, seen), *others) in sorted(kinds.items(), key=lambda item: item[0][0]):
         also = ", ".join(place for place, _ in others[:8]) + (f" and {len(others) - 8} more" if others[8:] else "")
-        text = f"In {where}: {seen}" + (f" Likewise in {also}." if others else "")
+        text = (f"In {where}: {seen}" if where else seen) + (f" Likewise in {also}." if also else "")
         tag = kind.replace("_", " ")
         items.append((Cell(tag, text) if harmless else Cell(f"INVALID: {tag}", text, "bad"), advice))
     return Section("Findings", items=items)
@@ -165,7 +165,7 @@ def setup_section(runs: list[Shown]) -> Section:
         [Cell(name), *(Cell(each.get(name, "-")) for each in facts)]
         for name in dict.fromkeys(name for each in facts for name in each)
     ]
-    columns = [("", ""), *(("", "" if run.alone else run.label) for run in runs)]
+    columns = [("", ""), *(("", "" if run.alone else run.group) for run in runs)]
     return Section("Set-up", table=Table(columns, rows, words=tuple(range(len(columns))), prose=True))
 
 
@@ -176,21 +176,26 @@ def _facts(run: Shown) -> Iterator[tuple[str, str]]:
     parts = {"Server": manifest.server, "Workload": manifest.plan.get("workload", {})}
     for title, part in (parts | {"Client": manifest.client, "Machine": manifest.machine}).items():
         known = {key.replace("_", " "): value for key, value in part.items() if value not in (None, [], {})}
-        yield title, "\n".join(f"{key}: {setting(value)}" for key, value in known.items()) or "-"
+        yield title, " \N{MIDDLE DOT} ".join(f"{key}: {setting(value)}" for key, value in known.items()) or "-"
 
 
 def setting(value: Any) -> str:
     return "-" if value is None else (value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))[:500]
 
 
-def command_section(runs: list[Shown]) -> Section:
+def command_section(runs: list[Shown], comparison: Figures | None) -> Section:
+    secrets = "Secrets were not stored: fill in each <hidden>. "
+    if comparison and comparison["mode"] == "paired" and len(runs) == 2:
+        a, b = (run.manifest.plan for run in runs)
+        note = secrets * (hides_secrets(a) or hides_secrets(b))
+        return Section("Repeat", commands=[("", compare_command(a, b, comparison["tolerance"]), note)])
     commands = []
     for run in runs:
         plan = run.manifest.plan
         note = f"The prompts' words came from the salt {run.manifest.salt}. Give it as --salt to send the same words,"
         note += " which the server may have cached."
         if hides_secrets(plan):
-            note = f"Secrets were not stored: fill in each <hidden>. {note}"
+            note = secrets + note
         command = repeat_command(plan, "search" if "search" in run.summary else "run")
-        commands.append(("" if run.alone else run.label, command, note))
+        commands.append(("" if run.alone else run.group, command, note))
     return Section("Repeat", commands=commands)

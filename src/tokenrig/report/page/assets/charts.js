@@ -78,7 +78,7 @@ function band({ from, to, label }, number, pixelsPerUnit) {
   const text = [label, label.replace(/^\D+/, ""), ""].find((each) => each.length * 6.5 <= room) ?? "";
   return {
     type: "rect", layer: "below", x0: from, x1: to, yref: "paper", y0: 0, y1: 1, line: { width: 0 },
-    fillcolor: `${tint("muted")}${number % 2 ? "1f" : "0a"}`,
+    fillcolor: `${tint("muted")}${number % 2 ? "18" : "06"}`,
     label: { text: plain(text), textposition: "top center", yanchor: "bottom", font: { size: 11 } },
   };
 }
@@ -101,11 +101,12 @@ function layout(chart, panel, width) {
   const yaxis = axis(panel.y);
   const bands = chart.bands ?? [];
   if (bands.length) xaxis.range = [bands[0].from, bands.at(-1).to];
+  if (stacked) xaxis.automargin = false;
   if (stacked) Object.assign(yaxis, { automargin: false, fixedrange: true, nticks: 5, exponentformat: "SI", minexponent: 4 });
   const scale = bands.length && (width - 60) / (xaxis.range[1] - xaxis.range[0]);
   return {
     xaxis, yaxis, showlegend: false, barmode: "overlay", hovermode: "closest",
-    height: chart.height ?? (stacked ? 130 + 14 * first + 24 * last : 280),
+    height: chart.height ?? (stacked ? 140 + 14 * first + 24 * last : 280),
     margin: { l: panel.y.rows ? 8 : 46, r: 14, t: stacked && !first ? 8 : 22, b: last ? 46 : 24, pad: 3 },
     paper_bgcolor: tint("card"), plot_bgcolor: tint("card"),
     font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: tint("muted") },
