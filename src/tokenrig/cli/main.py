@@ -16,8 +16,10 @@ from tokenrig.version import __version__
 # Each is the module of that name in this package, imported only when it is used.
 COMMANDS = {
     "run": "Load a server and measure it.",
+    "search": "Find the highest load that passes the checks.",
     "workload": "Describe what would be sent, with no server.",
-    "report": "Redo the summary of saved runs, partial ones too.",
+    "compare": "Say how two runs or two servers differ, and whether that is more than noise.",
+    "report": "Redo the summary of saved runs, partial ones too, and export them.",
     "sim": "Serve the simulated engine.",
 }
 

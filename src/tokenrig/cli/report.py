@@ -1,31 +1,113 @@
 """`tokenrig report`."""
 
+import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from tokenrig.cli.output import show, show_error
 from tokenrig.errors import TokenrigError
+from tokenrig.record import files
+from tokenrig.report.text import clean
+
+if TYPE_CHECKING:
+    from tokenrig.runner.compare import Comparison
+    from tokenrig.runner.result import Run
+
+_TABLES = (".csv", ".jsonl", ".parquet")
+_SUFFIXES = {"--export": (*_TABLES, ".md", ".html"), "--stages": _TABLES}
 
 
 @click.command("report")
 @click.argument("runs", nargs=-1, required=True, metavar="RUN...")
-def command(runs: tuple[str, ...]) -> None:
-    """Redo the summary of saved runs, and print it. RUN is a run's folder.
+@click.option(
+    "--export",
+    multiple=True,
+    metavar="FILE",
+    help="Write .csv, .jsonl or .parquet (a row for each request), .md or .html. Repeatable.",
+)
+@click.option(
+    "--stages", multiple=True, metavar="FILE", help="Write .csv, .jsonl or .parquet (a row for each stage). Repeatable."
+)
+def command(runs: tuple[str, ...], export: tuple[str, ...], stages: tuple[str, ...]) -> None:
+    """Redo the summary of saved runs, print it and export it. RUN is the folder of a run, a search or a comparison.
 
-    This also finishes a run that was killed. It exits 0 if every run could be read, whatever they measured, and
-    otherwise 2.
+    This also finishes a run that was killed. It exits 0 if every run could be read and every file written, whatever
+    they measured, and otherwise 2.
     """
-    from tokenrig.report.table import final_report
-    from tokenrig.runner.finish import finish_run
-
-    shown = 0
+    wanted = [
+        (flag, _target(flag, name)) for flag, names in (("--export", export), ("--stages", stages)) for name in names
+    ]
+    if len({os.path.realpath(path) for _, path in wanted}) < len(wanted):
+        raise TokenrigError("two exports have the same file; give each its own")
+    results: list[Run | Comparison] = []
     for folder in runs:
         try:
-            run = finish_run(Path(folder))
+            result, text = _redone(Path(os.path.expanduser(folder)))
         except TokenrigError as error:
             show_error(str(error))
             continue
-        show(("\n" if shown else "") + final_report(run.summary, run.path))
-        shown += 1
-    raise click.exceptions.Exit(0 if shown == len(runs) else 2)
+        show(("\n" if results else "") + text)
+        results.append(result)
+    if len(results) < len(runs):
+        if wanted:
+            show_error("nothing was exported, because not every run could be read")
+        raise click.exceptions.Exit(2)
+    for flag, path in wanted:
+        try:
+            _export(flag, path, results)
+        except OSError as error:
+            raise TokenrigError(f"{flag}: cannot write {path}: {error.strerror or error}; give another file") from None
+        show(f"Wrote {clean(path, 5000)}")
+
+
+def _target(flag: str, name: str) -> Path:
+    path = Path(os.path.expanduser(name))
+    if path.suffix.lower() not in _SUFFIXES[flag]:
+        raise TokenrigError(f"{flag}: the suffix chooses the format; end the name in {', '.join(_SUFFIXES[flag])}")
+    if not os.path.isdir(path.parent):
+        raise TokenrigError(f"{flag}: there is no folder {path.parent}; make it first")
+    folder = Path(os.path.realpath(path.parent))
+    if (path.name == files.REQUESTS and os.path.exists(folder / files.MANIFEST)) or (
+        folder.name == files.STAGES and os.path.exists(folder.parent / files.MANIFEST)
+    ):
+        raise TokenrigError(f"{flag}: {path} is among a run's own records; give another file")
+    return path
+
+
+def _redone(folder: Path) -> tuple["Run | Comparison", str]:
+    from tokenrig.report.comparison import comparison_report
+    from tokenrig.report.table import final_report
+    from tokenrig.runner.compare import read_comparison
+    from tokenrig.runner.finish import finish_run
+
+    if comparison := read_comparison(folder):
+        return comparison, comparison_report(comparison.summary, folder)
+    run = finish_run(folder)
+    return run, final_report(run.summary, run.path)
+
+
+def _export(flag: str, path: Path, results: list["Run | Comparison"]) -> None:
+    from tokenrig.record.reader import StoredRun
+    from tokenrig.report.exports import write_requests, write_stages
+    from tokenrig.report.markdown import markdown_report
+    from tokenrig.report.page import write_page
+    from tokenrig.runner.compare import Comparison
+
+    suffix = path.suffix.lower()
+    if suffix == ".md":
+        files.replace_file(path, "\n---\n\n".join(markdown_report(result.summary) for result in results).encode())
+        return
+    runs = []
+    for result in results:
+        prefix = f"{result.path} " if results[1:] else ""
+        own = result.runs() if isinstance(result, Comparison) else [("", result)]
+        for label, run in own:
+            runs.append((clean(prefix + label) or clean(run.path), StoredRun(run.path), run.summary))
+    if suffix == ".html":
+        is_comparison = isinstance(results[0], Comparison) and not results[1:]
+        write_page(path, runs, results[0].summary if is_comparison else None)
+        return
+    with files.replacing(path) as file:
+        (write_stages if flag == "--stages" else write_requests)(file, suffix, runs)

@@ -1,0 +1,98 @@
+"""`tokenrig compare`."""
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tokenrig.cli.flags import Flag, PlanCommand, plan_from_flags
+from tokenrig.cli.output import show
+from tokenrig.errors import TokenrigError
+
+if TYPE_CHECKING:
+    from tokenrig.plan.schema import Plan
+
+_HOST_AND_PORT = re.compile(r"[^/\s]+:\d+(/\S*)?")
+
+
+class _CompareCommand(PlanCommand):
+    """Its callback gets each side as a label with a folder or a plan."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.params[-1].metavar = "A B"
+        for option in self.groups["Server"]:
+            option.hidden = option.opts == ["--url"]
+
+    def invoke(self, ctx: click.Context) -> Any:
+        flags = {flag.name: flag for flag in self.flags}
+        given = {flag: value for flag in self.flags if (value := ctx.params.pop(flag.parameter)) not in (None, ())}
+        texts = ctx.params.pop("plan")
+        if len(texts) != 2 or flags["--url"] in given:
+            raise TokenrigError("give two sides, each a run's folder, a URL or a plan file: tokenrig compare A B")
+        out = given.pop(flags["--out"], (None,))[-1]
+        sides = [_side(name, text, given, flags["--url"]) for name, text in zip("AB", texts, strict=True)]
+        plans = [side for _, side in sides if not isinstance(side, Path)]
+        idle = [flag.name for flag in given] + ["--rounds"] * bool(ctx.params["rounds"])
+        if idle and not plans:
+            raise TokenrigError(f"{idle[0]} applies to a URL or a plan, and both sides are saved runs; leave it out")
+        ctx.params |= {"sides": sides, "out": out or next((plan.out for plan in plans if plan.out), None)}
+        return click.Command.invoke(self, ctx)
+
+
+def _side(name: str, text: str, given: dict[Flag, Any], url: Flag) -> tuple[str, "Path | Plan"]:
+    from tokenrig.plan.secrets import public_url
+
+    path = os.path.expanduser(text)
+    if os.path.isdir(path):
+        return text, Path(path)
+    if os.path.exists(path):
+        return text, plan_from_flags((text,), given)
+    if "://" not in text and not _HOST_AND_PORT.fullmatch(text):
+        raise TokenrigError(f"{name}: there is no such folder or file; give a run's folder, a URL or a plan file")
+    plan = plan_from_flags((), given | {url: (text,)})
+    return public_url(plan.target.url or ""), plan
+
+
+def _share(text: str) -> float:
+    found = re.fullmatch(r"(\d{1,3}(?:\.\d{1,9})?) ?(%?)", text.strip())
+    share = float(found[1]) / (100 if found[2] else 1) if found else 0
+    if not 0 < share < 1:
+        raise TokenrigError("--tolerance: expected a percentage over 0% and under 100%, such as 5%")
+    return share
+
+
+@click.command("compare", cls=_CompareCommand)
+@click.option("--rounds", type=click.IntRange(2, 1000), metavar="N", help="Default: 4, and up to 10 if unsure.")
+@click.option("--tolerance", default="5%", metavar="N%", help="A change too small to matter. Default: 5%.")
+@click.option("--quiet", "-q", is_flag=True, help="Show no progress, only the final table.")
+def command(
+    sides: list[tuple[str, "Path | Plan"]], out: str | None, rounds: int | None, tolerance: str, quiet: bool
+) -> None:
+    """Say how B differs from A, and whether that is more than noise.
+
+    A side is a URL, a plan file, a saved run or a folder of runs. Two live sides are loaded in alternating rounds,
+    and the flags apply to both.
+
+    \b
+    tokenrig compare http://127.0.0.1:8000 http://127.0.0.1:8001 --concurrency 8 --duration 20
+    tokenrig compare runs/before runs/after
+
+    Exit codes: 0 better or the same; 1 B is worse, or a request or a check failed; 2 nothing was measured;
+    3 inconclusive, as it always is with one saved run on a side.
+    """
+    from tokenrig.report.comparison import comparison_report
+    from tokenrig.report.live import live_view
+    from tokenrig.runner.compare import compare_plans, compare_saved
+
+    (label_a, a), (label_b, b) = sides
+    options: dict[str, Any] = {"rounds": rounds, "tolerance": _share(tolerance), "out": out}
+    with live_view(quiet) as view:
+        if isinstance(a, Path) or isinstance(b, Path):
+            result = compare_saved(a, b, view, labels=(label_a, label_b), **options)
+        else:
+            result = compare_plans(a, b, view, labels=(label_a, label_b), **options)
+    show(comparison_report(result.summary, result.path))
+    raise click.exceptions.Exit(result.summary["verdict"]["exit_code"])

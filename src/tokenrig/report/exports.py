@@ -1,0 +1,111 @@
+"""Tables of requests and of stages, as CSV, JSONL or Parquet."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, BinaryIO
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
+
+from tokenrig.analysis.comparison_setup import flattened
+from tokenrig.record.reader import StoredRun
+from tokenrig.record.table import SCHEMA
+
+LabelledRun = tuple[str, StoredRun, dict[str, Any]]
+
+_LOADS = {"concurrency": pa.int64(), "rate": pa.float64(), "speedup": pa.float64()}
+_NAMES = ("conversation", "call", "status")
+_TIMES = ("start_ms", "ttft_ms", "tpot_ms", "e2e_ms", "send_lag_ms")
+_DETAILS = (
+    *("input_tokens", "output_tokens", "cached_tokens", "requested_input_tokens", "requested_output_tokens"),
+    *("finish_reason", "http_status", "kind", "message", "workload", "model"),
+)
+_TIMED_FROM = ("start_ns", "origin_ns", "last_ns", "send_lag_ns", "event_ns", "hidden_tokens")
+_REQUESTS = pa.schema(
+    [
+        ("run", pa.string()),
+        ("stage", pa.int64()),
+        *_LOADS.items(),
+        *map(SCHEMA.field, _NAMES),
+        *((name, pa.float64()) for name in _TIMES),
+        *map(SCHEMA.field, _DETAILS),
+    ]
+)
+# Their keys come from the run, and would make other columns for each.
+_NOT_COLUMNS = ("failures", "cancellations", "token_sources", "shape")
+
+
+def write_requests(file: BinaryIO, suffix: str, runs: Sequence[LabelledRun]) -> None:
+    schema = _REQUESTS if runs[1:] else _REQUESTS.remove(0)
+    _write(file, suffix, schema, (batch for label, run, _ in runs for batch in _request_batches(label, run, schema)))
+
+
+def write_stages(file: BinaryIO, suffix: str, runs: Sequence[LabelledRun]) -> None:
+    rows = []
+    for label, _, summary in runs:
+        for index, stage in enumerate(summary["stages"]):
+            kept = {key: value for key, value in stage.items() if key not in _NOT_COLUMNS}
+            row: dict[str, Any] = {"run": label} if runs[1:] else {}
+            row |= {"stage": index, "simulated": summary["simulated"]}
+            rows.append(row | {key: value for key, value in flattened(kept) if not isinstance(value, list | tuple)})
+    names = dict.fromkeys(name for row in rows for name in row) or ["stage"]
+    table = pa.table({name: [row.get(name) for row in rows] for name in names})
+    _write(file, suffix, table.schema, table.to_batches())
+
+
+def _request_batches(label: str, run: StoredRun, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    for stage in run.stages:
+        constants = {"run": label, "stage": stage.index} | {key: stage.load.get(key) for key in _LOADS}
+        for batch in run.batches(stage.index, (*_NAMES, *_DETAILS, *_TIMED_FROM)):
+            columns = {name: batch[name] for name in (*_NAMES, *_DETAILS)} | _times(batch)
+            for name, value in constants.items():
+                columns[name] = pa.repeat(pa.scalar(value, _REQUESTS.field(name).type), len(batch))
+            yield pa.RecordBatch.from_arrays([columns[name] for name in schema.names], schema=schema)
+
+
+def _times(batch: pa.RecordBatch) -> dict[str, pa.Array]:
+    """As in the summary, only a request that succeeded has latencies."""
+
+    def numbers(name: str) -> Any:
+        return batch[name].to_numpy(zero_copy_only=False).astype(np.float64)
+
+    offsets, stamps = batch["event_ns"].offsets.to_numpy(), batch["event_ns"].values.to_numpy()
+    events = np.diff(offsets)
+    succeeded = batch["status"].to_numpy(zero_copy_only=False) == "succeeded"
+    timed = succeeded & (events > 0)
+    first, last = np.full((2, len(batch)), np.nan)
+    first[timed], last[timed] = stamps[offsets[:-1][timed]], stamps[offsets[1:][timed] - 1]
+    visible = numbers("output_tokens") - np.nan_to_num(numbers("hidden_tokens"))
+    nanoseconds = {
+        "start_ms": numbers("start_ns"),
+        "ttft_ms": first - numbers("origin_ns"),
+        "tpot_ms": (last - first) / np.where((events > 1) & (visible > 1), visible - 1, np.nan),
+        "e2e_ms": np.where(succeeded, numbers("last_ns") - numbers("origin_ns"), np.nan),
+        "send_lag_ms": numbers("send_lag_ns"),
+    }
+    return {name: pa.array(values / 1e6, mask=np.isnan(values)) for name, values in nanoseconds.items()}
+
+
+def _write(file: BinaryIO, suffix: str, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
+    if suffix == ".jsonl":
+        for batch in batches:
+            file.write(msgspec.json.Encoder().encode_lines(batch.to_pylist()))
+    elif suffix == ".csv":
+        with pyarrow.csv.CSVWriter(file, schema) as writer:
+            for batch in batches:
+                writer.write_batch(pa.RecordBatch.from_arrays(list(map(_inert, batch.columns)), schema=schema))
+    else:
+        with pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
+            for batch in batches:
+                writer.write_batch(batch)
+
+
+def _inert(column: pa.Array) -> pa.Array:
+    """Text with no control characters, and with an apostrophe where a spreadsheet would see a formula."""
+    if not pa.types.is_string(column.type):
+        return column
+    one_line = pc.replace_substring_regex(column, r"[\x00-\x1f\x7f-\x9f]", " ")
+    return pc.replace_substring_regex(one_line, r"^(\s*[=+\-@])", r"'\1")

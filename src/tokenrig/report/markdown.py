@@ -1,0 +1,99 @@
+"""A run, a search or a comparison as Markdown for a pull request, from its summary.json alone."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tokenrig.report.comparison import HEADINGS, SIMULATED, method, metric_rows, setup_rows, side_line
+from tokenrig.report.figures import figure, latency, load_label
+from tokenrig.report.text import clean
+
+Figures = Mapping[str, Any]
+
+_LATENCIES = {"TTFT": "ttft_ms", "TPOT": "tpot_ms", "e2e": "e2e_ms"}
+_OUTCOMES = {True: "pass", False: "FAIL", None: "no answer"}
+_ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
+# Forges make links and mentions of these after they have read escapes, so only a code span keeps them as text.
+_LINKED = re.compile(r"@|://|www\.|#\d", re.IGNORECASE)
+
+
+def markdown_report(summary: Figures) -> str:
+    blocks = [f"**{_text(summary['verdict']['text'])}**"]
+    if summary["simulated"]:
+        blocks.append(f"> SIMULATED: {SIMULATED}")
+    blocks += _comparison(summary["comparison"]) if "comparison" in summary else _run(summary)
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _text(value: object) -> str:
+    return " ".join(map(_word, clean(value).split()))
+
+
+def _word(word: str) -> str:
+    if _LINKED.search(word):
+        inert = word.translate({ord(sign): f"%{ord(sign):02X}" for sign in "`|\\<>"})
+        return f"`{inert}`"
+    return re.sub(r"[\\`*_\[\]|~$#!&<>]", lambda found: _ENTITIES.get(found[0], f"\\{found[0]}"), word)
+
+
+def _table(headings: Sequence[str], rows: Sequence[Sequence[object]], numbers: range = range(0)) -> str:
+    """`numbers` are the columns to align on the right."""
+    rule = ["--:" if column in numbers else "---" for column in range(len(headings))]
+    lines = [headings, rule, *([_text(cell) for cell in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines) if rows else ""
+
+
+def _comparison(comparison: Figures) -> Iterator[str]:
+    yield "\n".join(f"- {name}: {_text(side_line(comparison, name))}" for name in "AB")
+    yield _table(HEADINGS, metric_rows(comparison), range(2, 6))
+    yield method(comparison)
+    yield _table(("set-up", "A", "B"), setup_rows(comparison))
+
+
+def _run(summary: Figures) -> Iterator[str]:
+    stages = list(enumerate(summary["stages"], 1))
+    if server := " at ".join(_text(summary[key]) for key in ("model", "url") if summary[key]):
+        yield f"Server: {server}"
+    if not summary["complete"]:
+        yield "> PARTIAL: not every stage ran to its end."
+    times = [f"{name} {statistic}" for name in _LATENCIES for statistic in ("p50", "p99")]
+    headings = ["stage", "load", "ok", "failed", "req/s", "tok/s", *times]
+    rows = [_stage_row(number, stage) for number, stage in stages]
+    numbers = range(2, len(headings))
+    if search := summary.get("search"):
+        headings.append("trial")
+        outcomes = {trial["stage"]: _OUTCOMES[trial["passed"]] for trial in search["trials"]}
+        rows = [[*row, outcomes.get(index, "-")] for index, row in enumerate(rows)]
+    yield _table(headings, rows, numbers)
+
+    checks = [
+        (
+            check["check"],
+            number,
+            "-" if check["value"] is None else f"{check['value']:,.6g}",
+            _OUTCOMES[check["passed"]],
+        )
+        for number, stage in stages
+        for check in stage["checks"]
+    ]
+    yield _table(("check", "stage", "value", "result"), checks, range(1, 3))
+    failures = [
+        (where, entry["count"], kind, clean(entry["example"] or "", 300))
+        for where, part in ([("warm-up", summary["warmup"])] if summary["warmup"] else []) + stages
+        for kind, entry in part["failures"].items()
+    ]
+    yield _table(("stage", "failed", "kind", "example"), failures, range(2))
+    findings = [(f"Stage {number}", finding) for number, stage in stages for finding in stage["findings"]]
+    findings += [("Run", finding) for finding in summary["findings"]]
+    yield "\n".join(f"- {where}: {_text(finding['seen'])} {_text(finding['advice'])}" for where, finding in findings)
+
+
+def _stage_row(number: int, stage: Figures) -> list[object]:
+    mark = " INVALID" if not stage["valid"] else "" if stage["complete"] else " PARTIAL"
+    return [
+        number,
+        load_label(stage["load"]) + mark,
+        *(f"{stage['requests'][key]:,}" for key in ("succeeded", "failed")),
+        *(figure(stage[key]) for key in ("requests_per_s", "output_tokens_per_s")),
+        *(latency(stage[key][statistic]) for key in _LATENCIES.values() for statistic in ("p50", "p99")),
+    ]

@@ -1,0 +1,115 @@
+"""Paired rounds against the simulator and a real engine."""
+
+import json
+import os
+import signal
+from datetime import datetime, timedelta
+from pathlib import Path
+
+import pytest
+from support.real import free_port, llama_server
+
+from tokenrig.plan.read import read_plan
+from tokenrig.record.progress import SilentView
+from tokenrig.record.reader import StoredRun
+from tokenrig.runner.compare import compare_plans
+from tokenrig.runner.compare_rounds import MOST_DISCARDED
+
+SMALL = ("--concurrency", 2, "--requests", 4, "--output-tokens", 4, "--out", "out", "-q")
+
+
+@pytest.fixture
+def invalid(monkeypatch):
+    """The numbers of the measured stages to call invalid. The rest are valid, however busy the machine is."""
+    from tokenrig.analysis import summary
+
+    chosen, seen, real = set(), [], summary.summarize_stage
+
+    def summarize_stage(run, index):
+        if (key := (run.path, index)) not in seen:
+            seen.append(key)
+        return real(run, index) | {"valid": seen.index(key) not in chosen}
+
+    monkeypatch.setattr(summary, "summarize_stage", summarize_stage)
+    return chosen
+
+
+def comparison():
+    return json.loads(Path("out/summary.json").read_text())["comparison"]
+
+
+def order_of_stages():
+    starts = []
+    for name in "ab":
+        for path in comparison()[name]["runs"]:
+            run = StoredRun.open(Path("out", path))
+            began = datetime.fromisoformat(run.manifest.started_at)
+            starts += [(began + timedelta(microseconds=s.start_ns / 1000), name) for s in run.stages if s.index >= 0]
+    return "".join(name for _, name in sorted(starts))
+
+
+def test_a_slower_server_is_worse_and_an_invalid_round_is_run_again(command, start_sim, invalid):
+    invalid.add(2)
+    code, output = command("compare", start_sim(ttft_ms=20, itl_ms=5), start_sim(ttft_ms=150, itl_ms=5), *SMALL)
+    assert (code, comparison()["verdict"], comparison()["discarded_rounds"]) == (1, "worse", 1), output
+    assert order_of_stages().startswith("ab" + "ba" + "ba" + "ab" + "ba")
+    assert len(order_of_stages()) == 2 * (comparison()["rounds"] + 1)
+    assert "SIMULATED" in output
+
+
+def test_one_server_gets_the_same_lengths_and_fresh_text(command, start_sim, invalid):
+    url = start_sim()
+    command("compare", url, url, "--salt", "x", "--input-tokens", "uniform:200,400", "--rounds", 2, *SMALL)
+    a, b = (StoredRun.open(f"out/{name}").requests().to_pylist() for name in "ab")
+    lengths = [sorted((row["stage"], row["conversation"], row["input_tokens"]) for row in rows) for rows in (a, b)]
+    assert lengths[0] == lengths[1]
+    assert {row["stage"] for row in a} == {-1, 0, 1}
+    assert max(row["cached_tokens"] or 0 for row in a + b) < 50
+
+
+def test_invalid_rounds_are_repeated_only_so_often(command, start_sim, invalid):
+    invalid.update(range(100))
+    url = start_sim()
+    code, _ = command("compare", url, url, *SMALL)
+    assert (code, comparison()["rounds"], comparison()["discarded_rounds"]) == (3, 0, MOST_DISCARDED + 1)
+
+
+def test_deployments_never_run_together(command, invalid):
+    for name, itl_ms in (("a", 2), ("b", 3)):
+        Path(f"{name}.yaml").write_text(f"deployment: {{engine: sim, options: {{ttft_ms: 5, itl_ms: {itl_ms}}}}}")
+    command("compare", "a.yaml", "b.yaml", "--rounds", 2, *SMALL)
+    assert order_of_stages() == "abba"
+    assert comparison()["b"]["runs"] == ["b/1", "b/2"]
+    assert {"key": "deployment.options.itl_ms", "a": 2, "b": 3} in comparison()["setup"]
+
+
+def test_a_saved_run_against_a_live_server(command, start_sim, measure):
+    url = start_sim()
+    saved = measure(url, load={"concurrency": 2, "requests": 4}, workload={"input_tokens": 128})
+    code, _ = command("compare", saved.path, url, *SMALL)
+    assert (code, comparison()["mode"], comparison()["b"]["runs"]) == (3, "saved", ["b/1"])
+
+
+def test_an_unreachable_side_is_named_and_nothing_is_left(command, start_sim):
+    code, output = command("compare", start_sim(), f"127.0.0.1:{free_port()}", *SMALL)
+    assert (code, list(Path().iterdir())) == (2, [])
+    assert "error: B: " in output
+
+
+def test_an_interrupted_comparison_is_saved(start_sim, tmp_path):
+    class Interrupting(SilentView):
+        def stage_done(self, summary):
+            os.kill(os.getpid(), signal.SIGINT)
+
+    plan = read_plan({"target": {"url": start_sim()}, "load": {"concurrency": 2, "requests": 2}})
+    result = compare_plans(plan, plan, Interrupting(), out=str(tmp_path / "out"))
+    assert result.summary["verdict"]["exit_code"] == 130
+    assert result.summary["comparison"]["a"]["requests"]["succeeded"] == 4
+
+
+def test_two_slots_are_worse_than_four(command, invalid):
+    flags = "--api completions --concurrency 4 --requests 4 --input-tokens 2 --output-tokens 12 --out out -q"
+    with llama_server(4) as four, llama_server(2) as two:
+        code, output = command("compare", four, two, *flags.split())
+    assert (code, comparison()["verdict"]) == (1, "worse"), output
+    assert comparison()["loads"][0]["metrics"][1]["verdict"] == "worse"

@@ -1,0 +1,125 @@
+"""Comparing and exporting runs whose figures are known."""
+
+import csv
+import json
+from pathlib import Path
+
+import pyarrow.parquet
+import pytest
+from record.handmade import request, series, store
+
+HOSTILE = "=1+1 | <img src=x> [a](http://127.0.0.1/x) @team **b**\n# c \x1b[31m"
+
+
+def runs(folder, ttfts, extra=(), **manifest):
+    for number, ttft in enumerate(ttfts):
+        store(Path(folder, str(number)), [*series(events=(ttft, 60, 70, 80, 90)), *extra], **manifest)
+
+
+def compared(command, *arguments):
+    code, output = command("compare", *arguments, "--out", "out")
+    assert max(map(len, output.splitlines())) <= 100
+    return code, " ".join(output.split()), json.loads(Path("out/summary.json").read_text())["comparison"]
+
+
+def test_one_run_a_side_shows_the_change_and_claims_nothing(command):
+    runs("a", [20])
+    runs("b", [40], machine={"cpus": 8}, plan={"target": {"body": {"temperature": 1}}})
+    code, output, comparison = compared(command, "a/0", "b/0")
+    ttft = comparison["loads"][0]["metrics"][1]
+    assert (code, comparison["verdict"], ttft["change"], ttft["interval"]) == (
+        3,
+        "inconclusive",
+        pytest.approx(1),
+        None,
+    )
+    assert {"key": "machine.cpus", "a": 4, "b": 8} in comparison["setup"]
+    assert "body.temperature: not set -> 1" in output
+    assert "folder of several runs" in output
+    assert sorted(path.name for path in Path("out").iterdir()) == ["report.html", "summary.json"]
+
+
+def test_several_runs_give_a_verdict_that_report_repeats(command):
+    runs("a", [20, 20.1, 20.2])
+    runs("b", [40, 40.1, 40.2, 40.3])
+    code, output, comparison = compared(command, "a", "b")
+    assert (code, comparison["verdict"]) == (1, "worse")
+    assert "B is worse than A: TTFT p50 +100%. It is better in TPOT p50 -29%." in output
+    code, again = command("report", "out", "--export", "c.md", "--export", "c.html", "--export", "c.jsonl")
+    assert code == 0
+    assert " ".join(again.split()).startswith(output)
+    assert "| TTFT p50 | 20.1 ms | 40.1 ms |" in Path("c.md").read_text()
+    assert len({json.loads(line)["run"] for line in Path("c.jsonl").read_text().splitlines()}) == 7
+
+
+def test_other_workloads_get_no_verdict(command):
+    runs("a", [20, 20], plan={"workload": {"input_tokens": 10}})
+    runs("b", [20, 20], plan={"workload": {"input_tokens": 99}})
+    code, output, _ = compared(command, "a", "b")
+    assert code == 3
+    assert "different workloads (workload.input_tokens)" in output
+
+
+@pytest.mark.parametrize(("sides", "verdict"), [(("good", "bad"), "worse"), (("bad", "good"), "inconclusive")])
+def test_failures_are_never_hidden(command, sides, verdict):
+    runs("good", [20, 20])
+    runs("bad", [20, 20], [request(status="failed", kind="http_500", events=())])
+    code, output, comparison = compared(command, *sides)
+    assert (code, comparison["verdict"]) == (1, verdict)
+    assert "1 of 11 requests failed" in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("compare a", "two sides"),
+        ("compare a missing", "no such folder or file"),
+        ("compare a a/0/stages", "not a tokenrig run"),
+        ("compare a a --concurrency 2", "--concurrency applies to"),
+        ("compare a a --rounds 4", "--rounds applies to"),
+        ("compare a a --tolerance 5", "--tolerance"),
+        ("compare a a --out a/0", "already holds a run"),
+        ("report a/0 --export x.xlsx", "suffix"),
+        ("report a/0 --stages x.md", "suffix"),
+        ("report a/0 --export no/x.csv", "no folder"),
+        ("report a/0 --export a/0/requests.parquet", "own records"),
+        ("report a/0 --export x.csv --stages x.csv", "same file"),
+        ("report a/0 missing --export x.csv", "nothing was exported"),
+    ],
+)
+def test_bad_input_is_refused_and_leaves_nothing(command, arguments, words):
+    runs("a", [20])
+    code, output = command(*arguments.split())
+    assert code == 2
+    assert words in output
+    assert [path.name for path in Path().iterdir()] == ["a"]
+
+
+def test_every_table_has_the_same_rows(command):
+    runs("a", [50], [request(status="failed", kind="http_500", message=HOSTILE)])
+    exports = [word for suffix in ("csv", "jsonl", "parquet") for word in ("--export", f"r.{suffix}")]
+    assert command("report", "a/0", *exports, "--stages", "s.csv")[0] == 0
+    rows = pyarrow.parquet.read_table("r.parquet").to_pylist()
+    assert rows == [json.loads(line) for line in Path("r.jsonl").read_text().splitlines()]
+    assert [(row["ttft_ms"], row["tpot_ms"], row["e2e_ms"]) for row in rows] == [(50, 10, 90)] * 10 + [(None,) * 3]
+    assert rows[-1]["message"] == HOSTILE
+    cells = list(csv.DictReader(Path("r.csv").read_text().splitlines()))
+    assert [row["ttft_ms"] for row in cells] == ["50"] * 10 + [""]
+    assert "run" not in cells[0]
+    (stage,) = csv.DictReader(Path("s.csv").read_text().splitlines())
+    assert (stage["load.concurrency"], stage["ttft_ms.p50"], stage["requests.failed"]) == ("1", "50", "1")
+
+
+@pytest.mark.parametrize("start", ["=", "+", "-", "@", "\t=", "\r=", "  ="])
+def test_no_cell_is_a_formula(command, start):
+    store(Path("a"), [request(status="failed", kind="http_500", message=f"{start}1", model=f"{start}1")])
+    command("report", "a", "--export", "r.csv")
+    (row,) = csv.DictReader(Path("r.csv").read_text().splitlines())
+    assert row["message"][0] == row["model"][0] == "'"
+
+
+def test_markdown_keeps_text_as_text(command):
+    runs("a", [50], [request(status="failed", kind="http_500", message=HOSTILE)], server={"model": HOSTILE})
+    command("report", "a/0", "--export", "r.md")
+    escaped = r"=1+1 \| &lt;img src=x&gt; `[a](http://127.0.0.1/x)` `@team` \*\*b\*\* \# c"
+    assert Path("r.md").read_text().count(escaped) == 2
