@@ -1,6 +1,7 @@
 """Real components, which the scripts/setup-* commands put in the cache folder."""
 
 import contextlib
+import json
 import os
 import socket
 import subprocess
@@ -59,5 +60,23 @@ def llama_server(slots=4, *extra):
         try:
             wait_until(lambda: answers(f"http://127.0.0.1:{port}/health"), 60)
             yield f"http://127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def prometheus(folder, url, labels):
+    """A Prometheus that has begun to scrape `url` four times a second, adding `labels` to its series."""
+    program = need("prometheus/usr/bin/prometheus", "scripts/setup-prometheus")
+    targets = [{"targets": [url.removeprefix("http://")], "labels": labels}]
+    job = {"job_name": "engine", "scrape_interval": "250ms", "static_configs": targets}
+    (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    address = f"127.0.0.1:{free_port()}"
+    command = [program, "--config.file=prometheus.yml", "--storage.tsdb.path=tsdb", f"--web.listen-address={address}"]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_until(lambda: answers(f"http://{address}/-/ready"), 60)
+            wait_until(lambda: "instance" in fetch(f"http://{address}/api/v1/query?query=up==1"), 60)
+            yield f"http://{address}"
         finally:
             process.kill()

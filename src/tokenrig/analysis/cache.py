@@ -25,26 +25,30 @@ def cache_findings(manifest: Manifest, samples: Samples, figures: Figures) -> It
         if intended > _WARM_SLACK:
             yield Finding(
                 "cache_unreported",
-                f"The workload repeats {intended:.0%} of its prompt tokens, but the server does not say what it cached.",
+                f"The workload repeats {intended:.0%} of prompt tokens, but the server does not say what it cached.",
                 "Start vLLM with --enable-prompt-tokens-details, or SGLang with --enable-cache-report.",
             )
         return
     requests, prompts = ok["call"].size, figures["input_tokens"]
     template = manifest.client.get("template_tokens")
-    unavoidable = (USUAL_TEMPLATE_TOKENS if template is None else template) + _BLOCK_TOKENS
+    # Media, tool definitions and the template are tokens that the workload cannot count, though it may repeat them.
+    uncounted = ok["input_tokens"] - ok["requested_input_tokens"]
+    unavoidable = np.fmax(USUAL_TEMPLATE_TOKENS if template is None else template, uncounted) + _BLOCK_TOKENS
     if intended:
         # A server may also keep the reply that a later turn carries.
         replies = np.nan_to_num(ok["output_tokens"]).mean() * (ok["call"] > 0).sum()
-        excess = served - intended - (unavoidable * requests + replies) / prompts
+        excess = served - intended - (unavoidable.sum() + replies) / prompts
     elif not from_replies:
-        excess = served - unavoidable * requests / prompts
+        excess = served - unavoidable.sum() / prompts
     else:
         excess = np.maximum(np.nan_to_num(ok["cached_tokens"]) - unavoidable, 0).sum() / prompts
     meant = f"where the workload intends {intended:.0%}" if intended else "in a workload meant to be cold"
     seen = f"The prefix cache served {served:.0%} of prompt tokens, {meant}."
     if excess > (_WARM_SLACK if intended else _COLD_SLACK):
         has_data = manifest.client.get("has_data")
-        fix = "Text from --data is sent as it is, so add --reset-cache" if has_data else "Leave out --salt"
+        fix = (
+            "Text from --data is sent as it is, so add --reset-cache" if has_data else "Leave out --salt if you gave it"
+        )
         yield Finding(
             "warm_cache", seen, f"TTFT and throughput look better than they are. {fix}, or restart the server."
         )
@@ -63,6 +67,6 @@ def _repeats(manifest: Manifest, samples: Samples) -> Iterator[Finding]:
     if size and begun > size:
         yield Finding(
             "workload_repeats",
-            f"The stage began {begun:,} conversations, and the workload has {size:,}, so it started again.",
+            f"The stage began {begun:,} conversations, and the workload starts to repeat after {size:,}.",
             "A prefix cache may serve the repeats. To avoid that, give more data or a shorter stage.",
         )
