@@ -130,3 +130,17 @@ def test_text_is_stored_only_when_asked_for_and_without_secrets(measure, scripte
     assert (row["reply_text"] is not None, row["request_body"] is not None) == (keep, keep)
     if keep:
         assert json.loads(row["request_body"]) == server.calls[-3].body | {"api_key": "<hidden>"}
+
+
+@pytest.mark.parametrize("keys", [{"images": 1, "turns": 3}, {"images": {"shared": True}}])
+def test_media_that_repeats_on_purpose_is_not_a_warm_cache(measure, start_sim, keys):
+    figures = stage(measure(start_sim(**FAST), workload=keys, load={"concurrency": 1, "requests": 6}))
+    assert figures["cached_share"] > 0.3
+    assert "warm_cache" not in finding_kinds(figures)
+
+
+def test_a_rerank_query_counts_for_each_document_as_on_the_server(tmp_path, start_sim):
+    plan = {"target": {"url": start_sim(**FAST), "api": "rerank"}, "workload": {"documents": 4}}
+    run = tokenrig.run(plan | {"load": {"concurrency": 1, "requests": 2}, "out": str(tmp_path / "run")})
+    assert [(row["input_tokens"], row["requested_input_tokens"]) for row in rows(run)] == [(1024, 1024)] * 2
+    assert "prompt_length" not in finding_kinds(stage(run))

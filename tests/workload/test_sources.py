@@ -122,12 +122,12 @@ def test_models_cancelling_and_response_format():
     assert all(two.body == {"response_format": shape} for _, two in talks)
 
 
-@pytest.mark.parametrize(("api", "texts"), [("embeddings", 3), ("rerank", 4)])
-def test_documents(api, texts):
+@pytest.mark.parametrize(("api", "texts", "each"), [("embeddings", 3, 10), ("rerank", 4, 20)])
+def test_documents(api, texts, each):
     made = source(api, documents=3, input_tokens=10)
     (call,) = made.conversation(0, 0)
-    assert (len(set(call.messages)), call.input_tokens, call.output_tokens) == (texts, 10 * texts, None)
-    assert made.longest.tokens == 10
+    assert (len(set(call.messages)), call.input_tokens, call.output_tokens) == (texts, 3 * each, None)
+    assert made.longest.tokens == each
 
 
 @pytest.mark.parametrize(

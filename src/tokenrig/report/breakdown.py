@@ -26,7 +26,7 @@ def _groups(stage: Figures, label: str) -> list[tuple[str, Figures]]:
     found = stage.get(f"by_{label}") or {}
     if label != "turn":
         return list(found.items())
-    turns = [(str(turn), group) for turn, group in enumerate(found, 1)]
+    turns = [(str(turn), group) for turn, group in enumerate(found, 1) if any(group["requests"].values())]
     return turns if len(turns) <= _MOST_ROWS else turns[: _MOST_ROWS - 1] + turns[-1:]
 
 

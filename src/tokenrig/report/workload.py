@@ -17,12 +17,14 @@ def workload_report(described: Mapping[str, Any]) -> str:
         return "not known" if described[key] is None else f"{described[key]:,}"
 
     span_s = described["span_s"]
+    stages = f" in {described['stages']:,} stages" if described["stages"] > 1 else ""
+    sampled = " (a sample: how many are sent depends on the server's speed)" if described["sampled"] else ""
     facts = {
-        "Requests": total("requests") + (" (a sample: the stage is bounded by time)" if described["sampled"] else ""),
+        "Requests": total("requests") + stages + sampled,
         "Conversations": total("conversations"),
         "Input tokens": total("input_tokens"),
         "Output tokens": total("output_tokens"),
-        "Time span": "set by the server's speed" if span_s is None else f"{span_s:,.1f} s ({clock(span_s)})",
+        "Time span": "set by the server's speed" if span_s is None else _span(span_s),
         "Intended reuse": f"{percent(described['intended_cached_share'])} of prompt tokens",
     }
     for label in ("workload", "model"):
@@ -35,6 +37,11 @@ def workload_report(described: Mapping[str, Any]) -> str:
         lines += ["", *wrapped(finding["seen"], WIDTH)]
         lines += [styled(line, "dim") for line in wrapped(finding["advice"], WIDTH)]
     return "\n".join(lines)
+
+
+def _span(seconds: float) -> str:
+    on_a_clock = f" ({clock(seconds)})" if seconds >= 60 else ""
+    return f"{seconds:,.1f} s{on_a_clock} until the last conversation begins"
 
 
 def _length(value: float | None) -> str:

@@ -18,6 +18,7 @@ from tokenrig.load.preflight.fields import first_options
 from tokenrig.plan.load import Stage
 from tokenrig.plan.schema import Plan
 from tokenrig.plan.secrets import scrub, secrets_of
+from tokenrig.record.model import Finding
 from tokenrig.runner.sources import OpenWorkload, open_workload
 from tokenrig.wire.apis import APIS
 from tokenrig.workload.conversation import Conversation
@@ -33,7 +34,7 @@ MOST_REQUESTS = 10_000_000
 
 class _Planned(NamedTuple):
     stage: int
-    index: int
+    conversation: int
     due_s: float | None
     calls: Conversation
 
@@ -69,26 +70,38 @@ def _describe(plan: Plan, workload: OpenWorkload, dump: BinaryIO | None) -> dict
         for number, call in enumerate(planned.calls):
             inputs.append(np.nan if call.input_tokens is None else call.input_tokens)
             outputs.append(np.nan if call.output_tokens is None else call.output_tokens)
-            shared += reuse.shared_tokens(planned.stage, planned.index, number)
+            shared += reuse.shared_tokens(planned.stage, planned.conversation, number)
             for label, counts in labels.items():
                 counts.update(filter(None, [getattr(call, label)]))
         if dump:
             dump.writelines(_dumped(plan, workload, planned))
     input_tokens = _total(inputs)
     return {
+        "stages": len(stages),
         "requests": len(inputs),
         "conversations": len(sizes),
         "sampled": any(_is_endless(stage) for stage in stages) and not workload.source.size,
         "input_tokens": input_tokens,
-        "output_tokens": _total(outputs),
+        "output_tokens": 0 if plan.target.api in ("embeddings", "rerank") else _total(outputs),
         "span_s": None if None in spans.values() else sum(filter(None, spans.values()), 0.0),
         "intended_cached_share": shared / input_tokens if input_tokens else None,
         "input_length": _statistics(inputs),
         "output_length": _statistics(outputs),
         "calls_per_conversation": _statistics(sizes),
         **{f"by_{label}": dict(sorted(counts.items())) for label, counts in labels.items() if counts},
-        "findings": msgspec.to_builtins(workload.findings),
+        "findings": msgspec.to_builtins([*workload.findings, *_over_context(plan, workload)]),
     }
+
+
+def _over_context(plan: Plan, workload: OpenWorkload) -> Iterator[Finding]:
+    longest, limit = workload.source.longest, plan.target.context_length
+    if longest and limit and longest.tokens > limit:
+        yield Finding(
+            "over_context",
+            f"A request{f' ({longest.where})' if longest.where else ''} has {longest.tokens:,} tokens with its output, "
+            f"over the context length of {limit:,}.",
+            "Lower the lengths, or leave out long rows with data.max_total_tokens.",
+        )
 
 
 def _is_endless(stage: Stage) -> bool:
@@ -117,7 +130,7 @@ def _dumped(plan: Plan, workload: OpenWorkload, planned: _Planned) -> Iterator[b
         request = build_request(call, plan.target.model or "MODEL", workload.writer, answers)
         line = {
             "stage": planned.stage,
-            "conversation": planned.index,
+            "conversation": planned.conversation,
             "call": number,
             "due_s": None if call.after else planned.due_s,
             "after": call.after,

@@ -20,3 +20,7 @@ class Context:
     scratch: Path  # a folder that lasts as long as the run, for files that workers read
     notify: Callable[[str], None]  # says what a long wait is for
     findings: list[tuple[str, str, str]] = field(default_factory=list)  # kind, what was seen, advice
+
+    @property
+    def generates(self) -> bool:
+        return self.api not in ("embeddings", "rerank")

@@ -67,13 +67,12 @@ def _synthetic(traffic: Traffic, context: Context, scope: str, prefix_scope: str
         raise TokenrigError("workload.token_ids: cannot carry the replies of earlier turns; remove it, or turns")
     if traffic.token_ids and context.tokenizer is None:
         raise TokenrigError("workload.token_ids: needs a tokenizer; name one with --tokenizer")
-    generates = context.api not in ("embeddings", "rerank")
     size = traffic.distinct_prompts
     if traffic.prompts_per_group and highest(traffic.prefix_tokens):
         size = traffic.prefix_groups * traffic.prompts_per_group
     source = Synthetic(
         traffic.input_tokens,
-        traffic.output_tokens if generates else None,
+        traffic.output_tokens if context.generates else None,
         0 if traffic.token_ids else context.added_tokens,  # Servers add nothing to ids.
         seed=context.seed,
         scope=scope,
@@ -86,6 +85,7 @@ def _synthetic(traffic: Traffic, context: Context, scope: str, prefix_scope: str
         max_context=traffic.max_context or context.context_length,
         turn_overhead=0 if traffic.max_context or context.api == "completions" else _TEMPLATE_TOKENS_PER_TURN,
         texts=(traffic.documents or 1) + (context.api == "rerank"),
+        has_query=context.api == "rerank",
         token_ids=traffic.token_ids,
         size=size,
     )

@@ -27,6 +27,7 @@ class Synthetic(Source):
     max_context: int | None = None
     turn_overhead: int = 0  # room in `max_context` for the chat template of each earlier turn
     texts: int = 1  # user messages in a call, for embeddings and rerank
+    has_query: bool = False  # the first text is read again with each of the others
     token_ids: bool = False
     size: int | None = None
 
@@ -55,12 +56,12 @@ class Synthetic(Source):
             calls = self.conversation(0, index)
             for call in calls:
                 # Each text of a batch has the context to itself.
-                prompt = call.input_tokens if self.texts == 1 else max(map(_tokens, call.messages))
+                prompt = call.input_tokens if self.texts == 1 else max(self._inputs(call.messages))
                 longest = max(longest, (prompt or 0) + (call.output_tokens or 0))
             index, work = index + 1, work + len(calls) * self.texts + self._has_preamble
         bound = sum(map(highest, lengths))
         if index < count and self.most_calls == 1 and not self._has_preamble and bound < math.inf:
-            longest = max(longest, int(bound))
+            longest = max(longest, int(bound) * (1 + self.has_query))
         return Longest(longest)
 
     def _input(self, index: int, turn: int | str) -> int:
@@ -73,7 +74,12 @@ class Synthetic(Source):
 
     def _batch(self, key: str, index: int) -> Conversation:
         texts = tuple(Message("user", (Filler(f"{key}/{n}", self._input(index, n)),)) for n in range(self.texts))
-        return [Call(texts, sum(map(_tokens, texts)), None)]
+        return [Call(texts, sum(self._inputs(texts)), None)]
+
+    def _inputs(self, texts: tuple[Message | ReplyTo, ...]) -> list[int]:
+        """The length of each sequence that the model reads for a batch."""
+        lengths = list(map(_tokens, texts))
+        return [lengths[0] + document for document in lengths[1:]] if self.has_query else lengths
 
     def _preamble(self, key: str, index: int) -> tuple[Message, ...]:
         group = _shuffled_group(self.prefix_groups, self.seed, self.scope, index)

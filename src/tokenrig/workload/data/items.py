@@ -17,6 +17,15 @@ from tokenrig.workload.data.rows import Format, Item, Reading, Row
 
 ROWS_BETWEEN_NEWS = 200_000
 _ROWS_TO_FIND_A_COLUMN = 1000
+_AGENTS = ("otel", "weka")
+_ONLY_FOR = {
+    "filter": _AGENTS,
+    "model_map": _AGENTS,
+    "live_replies": ("otel",),
+    "include_errors": ("otel",),
+    "tool_choice": ("otel",),
+    "block_tokens": ("mooncake", "bailian", "weka", "multi_turn", "table"),
+}
 
 
 def read_items(data: Data, seed: int, notes: Notes, notify: Callable[[str], None]) -> Iterator[Item]:
@@ -38,7 +47,9 @@ def _file_items(name: str, file: Path, data: Data, notes: Notes, notify: Callabl
         try:
             if row.problem:
                 raise BadRow(row.problem)
-            chosen = chosen or _format(row, data)
+            if not chosen:
+                chosen = _format(row, data)
+                _refuse_idle_keys(data, chosen.name, name)
             # A JSON row may leave out a column that later ones have.
             if unseen and (unseen := [c for c in unseen if not row.has(c)]) and count >= _ROWS_TO_FIND_A_COLUMN:
                 raise _no_column(unseen[0], row)
@@ -61,6 +72,17 @@ def _format(row: Row, data: Data) -> Format:
         f"is in no known format (its columns are {shown(', '.join(row.value))}); "
         "name the prompt's, as in data.columns: {prompt: NAME}"
     )
+
+
+def _refuse_idle_keys(data: Data, format_name: str, file_name: str) -> None:
+    for key, formats in _ONLY_FOR.items():
+        if key in data.model_fields_set and getattr(data, key) not in (None, {}) and format_name not in formats:
+            raise TokenrigError(
+                f"data.{key}: has no effect on {file_name}, whose format is {format_name}; "
+                f"it is for {', '.join(formats)}, so remove it"
+            )
+    if data.columns and format_name in _AGENTS:
+        raise TokenrigError(f"data.columns: has no effect on {file_name}, whose format is {format_name}; remove it")
 
 
 def _no_column(column: str, row: Row) -> TokenrigError:

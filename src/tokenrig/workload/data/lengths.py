@@ -27,6 +27,8 @@ class Measurer:
 
     def measure(self, turns: list[Turn], row: int) -> list[tuple[int, int]]:
         """Fills in the turns, and returns each one's whole prompt length and its output length."""
+        if len(turns) > 1 and not self.context.generates:
+            raise BadRow(f"has several turns, and the {self.context.api} API gives no replies; set data.turns to first")
         lengths: list[tuple[int, int]] = []
         for number, turn in enumerate(turns):
             turn.history = turn.history and number > 0
@@ -38,6 +40,7 @@ class Measurer:
             output = None if self.overrides else turn.output_tokens or self._reply_tokens(turn)
             if not output and self.output_tokens is not None:
                 output = draw_count(self.output_tokens, self.context.seed, f"output/{number}", row)
+            output = output if self.context.generates else None
             turn.output_tokens = output or None
             turn.reply = None
             lengths.append((turn.input_tokens + (sum(lengths[-1]) if turn.history else 0), output or 0))

@@ -43,6 +43,11 @@ def load(data: Data, traffic: Traffic, context: Context) -> Source:
     if measurer.characters and not context.tokenizer:
         seen = f"With no tokenizer, the text in the data was taken to have {BYTES_PER_TOKEN} bytes a token."
         findings.append(("data_lengths_estimated", seen, "Give --tokenizer for exact output lengths and filters."))
+    if data.max_pause is not None and source.timed and source.most_calls == 1:
+        seen = "data.max_pause caps pauses within a conversation, so the gaps between this trace's requests stay."
+        findings.append(
+            ("data_rows", seen, "Shorten them with --speedup, or choose a window with data.start and data.end.")
+        )
     context.findings += findings
     return source
 
@@ -55,7 +60,7 @@ def _fill(source: DataSource, items: Iterator[Item], data: Data, measurer: Measu
     with source.spool.open("wb") as spool, source.index.open("wb") as index:
         for row, item in enumerate(items):
             turns = _shaped(item.turns, data)
-            if not (turns[0].messages or turns[0].output_tokens or measurer.overrides):
+            if context.generates and not (turns[0].messages or turns[0].output_tokens or measurer.overrides):
                 notes.note("with no output length", item.place, "They take workload.output_tokens.")
             try:
                 lengths = measurer.measure(turns, row)

@@ -14,30 +14,35 @@ _decode = msgspec.msgpack.Decoder().decode
 
 
 def pack(item: Item) -> bytes:
-    turns = [([_flat(message) for message in turn.messages], *astuple(turn)[1:]) for turn in item.turns]
+    # Each call of a long trace repeats the fillers of those before it, so they are written once and then numbered.
+    numbers: dict[Filler, int] = {}
+    turns = [([_flat(message, numbers) for message in turn.messages], *astuple(turn)[1:]) for turn in item.turns]
+    fillers = [(filler.key, filler.tokens) for filler in numbers]
     try:
-        return _encode((turns, item.time, item.session, item.place.encode(errors="replace").decode()))
+        return _encode((fillers, turns, item.time, item.session, item.place.encode(errors="replace").decode()))
     except (OverflowError, TypeError, UnicodeError) as error:
         raise BadRow(f"holds a value that cannot be sent ({error}); change it") from None
 
 
 def unpack(packed: bytes, scope: str = "") -> Item:
     """`scope` goes in front of every Filler's key."""
-    turns, *rest = _decode(packed)
-    return Item([Turn(tuple([_whole(flat, scope) for flat in turn[0]]), *turn[1:]) for turn in turns], *rest)
+    written, turns, *rest = _decode(packed)
+    fillers = [Filler(scope + key, tokens) for key, tokens in written]
+    return Item([Turn(tuple([_whole(flat, fillers) for flat in turn[0]]), *turn[1:]) for turn in turns], *rest)
 
 
-def _flat(part: Any) -> Any:
+def _flat(part: Any, numbers: dict[Filler, int]) -> Any:
     if isinstance(part, Message):
-        return "message", part.role, [_flat(inner) for inner in part.parts], part.fields, part.joint
+        return "message", part.role, [_flat(inner, numbers) for inner in part.parts], part.fields, part.joint
     if isinstance(part, Filler):
-        return "filler", part.key, part.tokens
+        return numbers.setdefault(part, len(numbers))
     return ("reply", part.call, part.tool_calls) if isinstance(part, ReplyTo) else part
 
 
-def _whole(flat: Any, scope: str) -> Any:
+def _whole(flat: Any, fillers: list[Filler]) -> Any:
     if type(flat) is not list:
         return flat
     if flat[0] == "message":
-        return Message(flat[1], tuple([_whole(inner, scope) for inner in flat[2]]), flat[3], flat[4])
-    return Filler(scope + flat[1], flat[2]) if flat[0] == "filler" else ReplyTo(flat[1], tuple(flat[2]))
+        parts = [fillers[inner] if type(inner) is int else _whole(inner, fillers) for inner in flat[2]]
+        return Message(flat[1], tuple(parts), flat[3], flat[4])
+    return ReplyTo(flat[1], tuple(flat[2]))
