@@ -23,7 +23,8 @@ def test_against_the_simulator(start_sim, tmp_path, api):
     )
     figures = stage(run)
     assert outcome(run) == {"ok": 3, "server_error": 1}
-    assert (figures["input_tokens"], figures["output_tokens"]) == ((600, 0) if pooled else (609, 18))
+    totals = {"embeddings": (600, 0), "rerank": (1200, 0)}.get(api, (609, 18))  # rerank adds a query
+    assert (figures["input_tokens"], figures["output_tokens"]) == totals
     assert (rows(run)[0]["output_source"], figures["e2e_ms"]["count"]) == ("server", 3)
     assert (figures["ttft_ms"] or {}).get("count", 0) == (0 if pooled else 3)
     assert "short_replies" not in finding_kinds(figures)
