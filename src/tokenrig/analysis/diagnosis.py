@@ -119,7 +119,7 @@ def _queueing(
     if wait:
         seen.append(
             f"No more than {ceiling:,} streamed at once; the {wait.share:.0%} of requests sent beyond that had a "
-            f"median TTFT of {wait.ttft_ms:,.0f} ms, against {wait.others_ttft_ms:,.0f} ms for the rest."
+            f"mean TTFT of {wait.ttft_ms:,.0f} ms, against {wait.others_ttft_ms:,.0f} ms for the rest."
         )
     elif slots and seen:
         seen.append(f"The number running stayed at {slots:,}.")

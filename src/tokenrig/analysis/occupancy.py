@@ -67,8 +67,11 @@ def stream_ceiling(ok: Columns) -> tuple[int | None, Wait | None]:
     if spans[crowded & (streaming >= ceiling)].sum() < _AT_CEILING_SHARE * spans[crowded].sum():
         return ceiling, None
     # Timed from the send, because a wait for the client's own cap is not the server's queue.
-    slow, usual = (to_ms(np.median((first - start)[rows])) for rows in (queued, ~queued))
-    return ceiling, Wait(float(queued.mean()), slow, usual) if slow > 1.5 * usual + NOTICEABLE_MS else None
+    slow, usual = (to_ms((first - start)[rows].mean()) for rows in (queued, ~queued))
+    # A larger batch makes steps longer, and a first token takes up to two of them with no queue at all.
+    step_ms = to_ms(np.median(np.nan_to_num(ok["tpot"][streamed][queued])))
+    waited = slow > max(1.5 * usual + NOTICEABLE_MS, 2 * step_ms)
+    return ceiling, Wait(float(queued.mean()), slow, usual) if waited else None
 
 
 def prefill_stalls(ok: Columns, gaps_ms: Figures) -> Stalls | None:
@@ -107,7 +110,7 @@ def rising_latency(stage: StageRecord, ok: Columns, figures: Figures) -> Trend |
             continue
         medians = [to_ms(np.median(part)) for part in np.array_split(values, _TREND_PARTS)]
         growth = medians[-1] - medians[0]
-        material = max(medians[0], figures["e2e_ms"]["p50"] / 4, 5 * NOTICEABLE_MS)
+        material = max(medians[0], figures["e2e_ms"]["p50"] / 10, 5 * NOTICEABLE_MS)
         # Every step must have its part in the rise, so that one late spike is no trend.
         if growth > material and np.diff(medians).min() > growth / 20:
             return Trend(label, medians[0], medians[-1])

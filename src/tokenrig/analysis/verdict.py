@@ -84,8 +84,9 @@ def _failures(summary: Figures, plan: dict[str, Any]) -> Iterator[str]:
             yield f"No request succeeded in {name}."
         for check in stage["checks"]:
             if check["passed"] is False:
-                unit = " ms" if parse_check(check["check"]).is_time else ""
-                yield f"The check '{check['check']}' failed in {name}, at {check['value']:,.6g}{unit}."
+                parsed = parse_check(check["check"])
+                scale, unit = (100, "%") if parsed.is_share else (1, " ms" if parsed.is_time else "")
+                yield f"The check '{check['check']}' failed in {name}, at {check['value'] * scale:,.6g}{unit}."
 
 
 def _doubts(summary: Figures) -> Iterator[str]:

@@ -9,7 +9,7 @@ from tokenrig.report.text import clean, styled, wrapped
 
 Figures = Mapping[str, Any]
 
-_COLUMNS = {
+_COLUMNS: dict[str, dict[str, tuple[str, ...]]] = {
     "steady": {"req/s": ("steady", "requests_per_s"), "tok/s": ("steady", "output_tokens_per_s")},
     "goodput": {
         "%": ("goodput", "share"),
