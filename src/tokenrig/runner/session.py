@@ -136,6 +136,7 @@ def open_session(plan: Plan, view: View, signals: Signals, heaviest: Stage | Non
             except TokenrigError as error:
                 raise TokenrigError(scrub(str(error), server.secrets)) from None
         sources = Sources(plan, server.route, server.server.get("software"), server.secrets, named={})
+        stack.callback(sources.close)
         stamps = hold_kernel_stamps() if plan.load.stamps == "auto" else None
         if stamps:
             stack.enter_context(stamps)

@@ -65,7 +65,8 @@ class Sources:
     ) -> None:
         settings = plan.server_metrics
         self._route, self._secrets = route, secrets
-        self._client_for = partial(client_for, route=route, proxy_setting=plan.target.proxy)
+        self._proxy = plan.target.proxy
+        self._clients: list[httpx.Client] = []
         self._slots: Future[int] | None = None
         self._optional: list[Future[Endpoint]] = []
         self.query: Query | None = None
@@ -102,6 +103,14 @@ class Sources:
         facts["metrics"] = scrub(", ".join([*map(public_url, urls), *causes]), self._secrets) or "off"
         return facts
 
+    def close(self) -> None:
+        for client in self._clients:
+            client.close()
+
+    def _client_for(self, url: str) -> httpx.Client:
+        self._clients.append(client := client_for(url, self._route, self._proxy))
+        return client
+
     def _check(self, given: dict[str, str]) -> None:
         checks = {url: in_background(partial(self._first_working, "", [url], TIMEOUT_S)) for url in given}
         for url, future in checks.items():
@@ -127,6 +136,7 @@ class Sources:
                 causes.append(str(error))
                 if error.status is None:
                     break
+        client.close()
         raise Unavailable(causes[0])
 
     def _checked_query(self, settings: Prometheus, with_gpus: bool) -> Query:
@@ -140,7 +150,8 @@ class Sources:
         raise self._refusal("--prometheus-url", settings.url, cause)
 
     def _count_slots(self) -> int:
-        body = fetch(self._client_for(self._route.url), root_url(self._route.url, "/props"), _DISCOVERY_S)
+        with self._client_for(self._route.url) as client:
+            body = fetch(client, root_url(self._route.url, "/props"), _DISCOVERY_S)
         return msgspec.json.decode(body, type=_Props).total_slots
 
     def _refusal(self, flag: str, url: str, cause: str) -> TokenrigError:
