@@ -85,12 +85,12 @@ def test_what_a_search_cannot_use_is_refused(search, keys, words):
 
 
 def test_it_finds_and_names_the_slots_of_llama_server(search, measure):
-    keys = {"workload": {"input_tokens": 2, "output_tokens": 24}}
+    keys = {"workload": {"input_tokens": 2, "output_tokens": 20}}
     with llama_server(4) as url:
         target = {"url": url, "api": "completions"}
         full = measure(url, target=target, load={"concurrency": 4, "requests": 4}, **keys).summary["stages"][0]
-        # A fifth user waits for a quarter of a reply on average, on a machine of any speed.
-        check = f"ttft.p90 < {full['e2e_ms']['p50'] / 5:.0f}ms"
-        run = search(url, check, target=target, search={"min": 4, "max": 5}, load={"requests": 12}, **keys)
+        # With no ramp a fifth user waits for a whole reply, which leaves room for the machine's speed to vary.
+        check = f"ttft.max < {full['e2e_ms']['p50'] / 2:.0f}ms"
+        run = search(url, check, target=target, search={"min": 4, "max": 5}, load={"requests": 7, "ramp": 0}, **keys)
     assert (run.summary["search"]["highest_passing"], run.summary["search"]["lowest_failing"]) == (4, 5)
     assert "4 slots" in run.summary["verdict"]["text"]

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from tokenrig.analysis.search_bracket import Step, Trial, next_step
+from tokenrig.analysis.search_bracket import Effort, Step, Trial, next_step
 from tokenrig.analysis.search_length import trial_stage
 from tokenrig.analysis.search_trial import judge_trial
 from tokenrig.errors import TokenrigError
@@ -22,6 +22,7 @@ from tokenrig.runner.signals import catch_signals
 
 _DRAIN_BUDGET_SHARE = 0.05
 _DRAIN_LOOK_S = 0.5
+_WITNESSES_PER_USER = 3
 
 
 def search_plan(plan: Plan, view: View) -> Run:
@@ -72,7 +73,9 @@ def _run_trials(session: Session, search: Search, view: View) -> None:
         # A wait that looked fatal may have been a pause within a reply, so the second attempt runs to its end.
         misled = bool(done) and history[-1][1].overloaded is None and done[-1]["valid"]
         left_s = deadline - time.monotonic()
-        summary = session.measure(stage, Watch([] if misled else checks, plan.max_failures, left_s, plan.target.stream))
+        witnesses = _WITNESSES_PER_USER * (stage.concurrency or 10) if step.effort == Effort.CONFIRM else 0
+        watch = Watch([] if misled else checks, plan.max_failures, left_s, plan.target.stream, witnesses)
+        summary = session.measure(stage, watch)
         if not summary or session.coordinator.should_end():
             return
         trial = judge_trial(run, len(history), summary, search, session.manifest.plan)

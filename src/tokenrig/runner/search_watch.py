@@ -16,11 +16,17 @@ _PACE_MARGIN = 1.5
 
 
 class Watch:
-    """Says stop when a check is lost, or when `left_s` has passed."""
+    """Says stop when a check is lost, or when `left_s` has passed.
 
-    def __init__(self, checks: Sequence[Check], max_failures: int | str, left_s: float, streamed: bool) -> None:
+    While the server answers at all, a lost check waits for `witnesses` replies, from which to diagnose it.
+    """
+
+    def __init__(
+        self, checks: Sequence[Check], max_failures: int | str, left_s: float, streamed: bool, witnesses: int = 0
+    ) -> None:
         self._limits = [(check, quantile) for check in checks if (quantile := quantile_of(check))]
         self._max_failures, self._left_s, self._streamed = max_failures, left_s, streamed
+        self._witnesses = witnesses
         self._over = dict.fromkeys(checks, 0)
         self._failed = self._ended = self._last_output_ns = 0
         self._waiting_since: dict[int, int] = {}
@@ -48,7 +54,11 @@ class Watch:
         if elapsed_s < stage.load.get("ramp", 0) + _EVIDENCE_S:
             return False
         most = stage.planned or stage.started * max(1, _PACE_MARGIN * stage.load["duration"] / elapsed_s)
-        return self._failed > allowed_failures(self._max_failures, math.ceil(most)) or any(
+        if self._failed > allowed_failures(self._max_failures, math.ceil(most)):
+            return True
+        if self._last_output_ns and self._ended < self._witnesses:
+            return False
+        return any(
             self._over[check] + self._overdue(check, now) >= fatal_count(quantile, math.ceil(most))
             for check, quantile in self._limits
         )
