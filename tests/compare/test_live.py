@@ -80,7 +80,7 @@ def test_deployments_never_run_together(command, invalid):
     command("compare", "a.yaml", "b.yaml", "--rounds", 2, *SMALL)
     assert order_of_stages() == "abba"
     assert comparison()["b"]["runs"] == ["b/1", "b/2"]
-    assert {"key": "deployment.options.itl_ms", "a": 2, "b": 3} in comparison()["setup"]
+    assert comparison()["setup"] == [{"key": "deployment.options.itl_ms", "a": 2, "b": 3}]
 
 
 def test_a_saved_run_against_a_live_server(command, start_sim, measure):
@@ -108,7 +108,8 @@ def test_an_interrupted_comparison_is_saved(start_sim, tmp_path):
 
 
 def test_two_slots_are_worse_than_four(command, invalid):
-    flags = "--api completions --concurrency 4 --requests 4 --input-tokens 2 --output-tokens 12 --out out -q"
+    # Of five requests on two slots, the median one waits for a whole reply.
+    flags = "--api completions --concurrency 4 --requests 5 --input-tokens 2 --output-tokens 12 --out out -q"
     with llama_server(4) as four, llama_server(2) as two:
         code, output = command("compare", four, two, *flags.split())
     assert (code, comparison()["verdict"]) == (1, "worse"), output

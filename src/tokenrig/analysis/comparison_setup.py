@@ -14,7 +14,8 @@ def setup_of(manifest: Figures, summary: Figures) -> Figures:
     plan, server = manifest["plan"], dict(manifest["server"])
     load = plan.get("load", {})
     if plan.get("deployment"):
-        server.pop("url", None)  # a new port each time
+        # Its addresses have a new port each time.
+        server = {key: value for key, value in server.items() if key not in ("url", "metrics")}
     stages = [_spelled(stage["load"] | stage["shape"]) for stage in summary["stages"]]
     parts = {
         "model": server.pop("model", None),
