@@ -18,9 +18,9 @@ FALLS_BEHIND = "keeping up"
 _QUANTILES = {"p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99, "max": 1.0}
 _MARGIN = 1.1
 _FEWEST_FOR_TREND = 24
-# Latency climbs by 1 s a second for each 100% of overload. It must also have grown by half, which noise seldom does.
+# Latency climbs by 1 s a second for each 100% of overload. Its growth must also pass the noise of two medians.
 _LEAST_OVERLOAD = 0.02
-_LEAST_GROWTH = 1.5
+_NOISE = 4.0
 
 
 def quantile_of(check: Check) -> float | None:
@@ -77,7 +77,8 @@ def falls_behind(origins: Floats, latencies: Floats) -> bool:
     first, _, last = np.array_split(np.argsort(origins), 3)
     early, late = np.median(latencies[first]), np.median(latencies[last])
     between = np.median(origins[last]) - np.median(origins[first])
-    return bool(late > _LEAST_GROWTH * early and late - early > _LEAST_OVERLOAD * between)
+    noise = early * _NOISE / np.sqrt(origins.size)
+    return bool(late - early > noise and late - early > _LEAST_OVERLOAD * between)
 
 
 def _waits_ms(run: StoredRun, index: int) -> dict[str, Floats]:
