@@ -60,13 +60,13 @@ def tokenrig(folder, *arguments):
 
 def test_a_run_writes_a_page_with_every_chart_and_no_secret(tmp_path, visit):
     load = "--concurrency 1,4 --requests 8 --turns 2 --output-tokens 8 --api-key sk-never-shown"
-    path = tokenrig(tmp_path, "run", "--sim", *load.split(), "--check", "ttft.p99 < 1ms")
+    path = tokenrig(tmp_path, "run", "--sim", *load.split(), "--check", "ttft.p99 < 60s")
     page = visit(path)
     assert "SIMULATED" in page.inner_text("header")
     for section, charts in (("latency-against-throughput", 3), ("distributions", 4), ("requests", 1)):
         assert page.locator(f"#{section} .plot:has(.trace path)").count() == charts
     assert "running on the server" in page.inner_text("#time-line")
-    assert "ttft.p99 < 1ms" in page.locator("#latency-against-throughput svg text").all_text_contents()
+    assert "ttft.p99 < 60s" in page.locator("#latency-against-throughput svg text").all_text_contents()
     assert page.locator("#by-turn tbody tr").count() == 4
     assert "--api-key '<hidden>'" in page.inner_text("#repeat")
     assert "sk-never-shown" not in path.read_text()

@@ -26,12 +26,14 @@ def write_page(path: Path, runs: list[tuple[str, StoredRun, Figures]], compariso
         shown.append(Shown(label, stored, stored.manifest, summary, group, color(place), alone=len(runs) == 1))
     # A side's runs share their set-up, so the first speaks for all.
     firsts = list({run.group: run for run in reversed(shown)}.values())[::-1] if inner else shown
+    stages, curves, checks = tables.stage_section(shown), curve_section(shown), tables.check_section(shown)
+    details = detail_sections(shown)
     sections = [
-        *(difference_sections(inner) if inner else ()),
-        tables.stage_section(shown),
-        curve_section(shown),
-        tables.check_section(shown),
-        *detail_sections(shown),
+        *(
+            [*difference_sections(inner), curves, *details, stages, checks]
+            if inner
+            else [stages, curves, checks, *details]
+        ),
         *tables.breakdown_sections(shown),
         tables.failure_section(shown),
         tables.finding_section(shown),

@@ -32,6 +32,11 @@ def _chart(runs: list[Shown], key: str, speed: str, checks: list[Check]) -> Char
     wanted = {"p50", *([check.path[1] for check in own] or ["p99"])}
     names = [name for name in STATISTICS if name in wanted]
     series = [_series(run, key, name, speed, names) for run in runs for name in names]
+    named = set()
+    for each in series:
+        if each["name"] in named:
+            each["labels"] = []  # a side's rounds lie on top of each other
+        named.add(each["name"])
     values = [y for each in series for y in each["y"] if y] + [check.limit for check in own]
     limits = [{"y": check.limit, "label": check.text, "color": "bad"} for check in own]
     return {

@@ -59,10 +59,10 @@ def _distributions(runs: list[Shown], stages: list[_Stage]) -> list[View]:
     groups: dict[str, list[_Stage]] = {}
     for number, stage in enumerate(stage for stage in stages if stage.percentiles):
         load = load_label(stage.run.stages[stage.index]["load"])
-        first = number - number % COLORS
-        groups.setdefault(f"stages from {first + 1}" if stage.run.alone else load, []).append(stage)
+        groups.setdefault(str(number // COLORS) if stage.run.alone else load, []).append(stage)
     views = []
-    for label, group in groups.items():
+    for load, group in groups.items():
+        label = f"stages {group[0].index + 1} to {group[-1].index + 1}" if runs[0].alone else load
         drawn = [_distribution(runs, group, key) for key in LATENCIES if any(key in s.percentiles for s in group)]
         sampled = any(stage.run.stages[stage.index]["itl_ms"]["count"] > charts.MOST_GAPS for stage in group)
         note = f"Gaps are drawn from a random sample of about {charts.MOST_GAPS:,} in a stage." if sampled else ""
@@ -73,7 +73,8 @@ def _distributions(runs: list[Shown], stages: list[_Stage]) -> list[View]:
 def _distribution(runs: list[Shown], stages: list[_Stage], key: str) -> Chart:
     series: list[Chart] = [
         {
-            "name": load_label(stage.run.stages[stage.index]["load"]) if stage.run.alone else stage.run.group,
+            "name": _name(stage),
+            "dash": not stage.run.stages[stage.index]["valid"],
             "color": color(number) if stage.run.alone else stage.run.color,
             "x": numbers(stage.percentiles[key], 4),
             "y": numbers(charts.PERCENTS),
@@ -84,7 +85,17 @@ def _distribution(runs: list[Shown], stages: list[_Stage], key: str) -> Chart:
     limits = [{"x": c.limit, "label": c.text, "color": "bad"} for c in checks_of(runs) if c.path[0] == key]
     log = spans_decades([x for each in series for x in each["x"] if x])
     panel = {"y": {"unit": "%"}, "series": series}
-    return {"title": LATENCIES[key][1], "x": {"title": "ms", "log": log}, "panels": [panel], "lines": limits}
+    return {
+        "title": LATENCIES[key][1],
+        "x": {"title": "ms", "log": log, "tight": True},
+        "panels": [panel],
+        "lines": limits,
+    }
+
+
+def _name(stage: _Stage) -> str:
+    name = stage.run.stage_name(stage.index) if stage.run.alone else stage.run.group
+    return name if stage.run.stages[stage.index]["valid"] else f"{name} (invalid)"
 
 
 def _timeline(run: Shown, stages: list[_Stage]) -> View:

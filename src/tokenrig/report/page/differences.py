@@ -54,9 +54,13 @@ def _chart(load: Figures) -> Chart:
         }
         for row, metric in enumerate(metrics)
     ]
+    # One wide interval must not squash the rest, so it may run off the edge.
+    ends = [0, *(end * 100 for metric in metrics for end in metric["interval"] or [metric["change"]])]
+    low, high = min(ends), min(max(ends), max([100, *(200 * metric["change"] for metric in metrics)]))
+    margin = max(1, (high - low) / 20)
     return {
         "title": load_label(load["load"]).capitalize(),
-        "x": {"title": "change from A to B", "unit": "%"},
+        "x": {"title": "change from A to B", "unit": "%", "range": [low - margin, high + margin]},
         "panels": [{"y": {"rows": True, "names": [metric["label"] for metric in metrics]}, "series": series}],
         "lines": [{"x": 0, "label": "", "color": "muted"}],
         "height": 90 + 32 * len(metrics),

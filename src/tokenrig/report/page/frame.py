@@ -60,7 +60,7 @@ class Section:
     note: str = ""
     views: list[View] = field(default_factory=list)
     table: Table | None = None
-    items: list[tuple[Cell, str]] = field(default_factory=list)  # a tagged statement, and advice
+    items: list[tuple[Cell, str]] = field(default_factory=list)  # a tagged statement, and a note under it
     commands: list[tuple[str, str, str]] = field(default_factory=list)  # a label, the command, and a note
 
     def __bool__(self) -> bool:

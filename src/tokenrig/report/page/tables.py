@@ -45,13 +45,15 @@ def stage_section(runs: list[Shown]) -> Section:
         for run, index, stage in _stages(runs)
     ]
     note = "Tok/s counts output tokens."
-    if any(cell.note for row in rows for cell in row):
+    if any(cell.note for row in rows for cell in row[2:]):
         note += " Under a percentile is its 95% interval; ? marks an end that needs a longer run."
     return Section("Stages", note, table=Table(columns, rows, words=(0, 1)))
 
 
 def _state(run: Shown, index: int) -> Cell:
     stage = run.stages[index]
+    if stage["valid"] and not stage["complete"] and run.passed(index) is False:
+        return Cell("FAIL", "stopped early", "bad")
     if not (stage["valid"] and stage["complete"]):
         return Cell("PARTIAL" if stage["valid"] else "INVALID", tone="warn")
     if not (stage["checks"] or "search" in run.summary):
@@ -130,16 +132,15 @@ def _each(group: Figures, key: str) -> Cell:
 def failure_section(runs: list[Shown]) -> Section:
     parts = [(run.name("warm-up"), run.summary["warmup"]) for run in runs if run.summary["warmup"]]
     parts += [(run.stage_name(index), stage) for run, index, stage in _stages(runs)]
-    rows = []
+    items = []
     for name, part in parts:
         for outcome, key, tone in (("failed", "failures", "bad"), ("cancelled", "cancellations", "")):
             for kind, entry in part[key].items():
-                count = Cell(f"{entry['count']:,} {outcome}", tone=tone)
-                rows.append([Cell(name), count, Cell(kind), Cell((entry["example"] or "")[:2000])])
+                tag = f"{entry['count']:,} {outcome}: {kind}"
+                items.append((Cell(tag, (entry["example"] or "")[:2000], tone), name))
         if unsent := part["requests"]["unsent"]:
-            rows.append([Cell(name), Cell(f"{unsent:,} never sent"), Cell(""), Cell("")])
-    columns = [("", name) for name in ("Stage", "Requests", "Kind", "First message")]
-    return Section("Failures", table=Table(columns, rows, words=(0, 1, 2, 3), prose=True))
+            items.append((Cell(f"{unsent:,} never sent"), name))
+    return Section("Failures", "Each kind in each stage, with its first message.", items=items)
 
 
 def finding_section(runs: list[Shown]) -> Section:

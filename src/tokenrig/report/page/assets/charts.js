@@ -1,7 +1,7 @@
 // Draws each section's charts in the page's colours.
 //   chart:  {title, x: axis, panels, lines, bands: [{from, to, label}], height}; its panels share the x axis
 //   panel:  {title, y: axis, series, lines}
-//   axis:   {title, unit, log, rows (counts down from the top), names (of the rows)}
+//   axis:   {title, unit, log, tight (need not reach zero), range, rows (counts down from the top), names (of the rows)}
 //   series: {name, color, x, y, dash, small, points, marks, labels, hover, spans, from (makes bars)}
 //   line:   {x or y, label, color}
 "use strict";
@@ -34,7 +34,11 @@ function trace(series) {
     ...common,
     mode: series.points ? "markers" : marks ? "lines+markers+text" : sparse ? "lines+markers" : "lines",
     line: { color, width: series.small ? 1.6 : 2, dash: series.dash ? "dot" : "solid" },
-    marker: { color, size: sparse ? 3 : 8, symbol: marks ?? SYMBOLS[series.points] },
+    marker: {
+      color: series.marks?.map((mark) => (mark === "cross" ? tint("bad") : color)) ?? color,
+      size: sparse ? 3 : 9,
+      symbol: marks ?? SYMBOLS[series.points],
+    },
     text: series.labels?.map((text) => plain(text)),
     textposition: "top left",
     cliponaxis: false,
@@ -46,7 +50,13 @@ function trace(series) {
   };
 }
 
-function axis({ title, unit, log, rows, names }) {
+// An unseen point above each level line, which leaves room for its label.
+function headroom({ series, lines = [] }) {
+  const x = series.flatMap((each) => each.x)[0];
+  return lines.map(({ y }) => ({ x: [x], y: [y * 1.15], mode: "markers", opacity: 0, hoverinfo: "skip" }));
+}
+
+function axis({ title, unit, log, tight, range, rows, names }) {
   const common = {
     title: { text: plain(title), standoff: 8 }, ticksuffix: unit, automargin: true, exponentformat: "none",
     gridcolor: tint("line"), zeroline: false, separatethousands: true,
@@ -57,7 +67,7 @@ function axis({ title, unit, log, rows, names }) {
     return { ...common, ...ticks, range: [names.length - 0.5, -0.5] };
   }
   if (rows) return { ...common, autorange: "reversed", showticklabels: false, showgrid: false };
-  return { ...common, ...(log ? { type: "log", dtick: "D2", minorloglabels: "complete" } : { rangemode: "tozero" }), nticks: 7 };
+  return { ...common, ...(log ? { type: "log", dtick: "D2", minorloglabels: "complete" } : { rangemode: tight ? "normal" : "tozero" }), nticks: 7, range };
 }
 
 function rule({ x, y, label, color }) {
@@ -123,7 +133,8 @@ async function drawChart(figure, chart) {
   const plots = await Promise.all(
     chart.panels.map((panel) => {
       legend(figure, panel);
-      return Plotly.newPlot(add(figure, "div", "plot"), panel.series.map(trace), layout(chart, panel, figure.clientWidth), CONFIG);
+      const traces = [...panel.series.map(trace), ...headroom(panel)];
+      return Plotly.newPlot(add(figure, "div", "plot"), traces, layout(chart, panel, figure.clientWidth), CONFIG);
     }),
   );
   for (const plot of plots) {
