@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tokenrig.plan.checks import SHARES, parse_check
+from tokenrig.plan.checks import parse_check
 from tokenrig.report.command import compare_command, hides_secrets, repeat_command
 from tokenrig.report.figures import figure, latency, milliseconds, percent
 from tokenrig.report.page.frame import Cell, Section, Table
@@ -93,10 +93,10 @@ def check_section(runs: list[Shown]) -> Section:
 
 
 def _checked(check: Figures) -> Cell:
-    name, value = parse_check(check["check"]).path[0], check["value"]
-    shown = latency(value) if name.endswith("_ms") else figure(value)
+    parsed, value = parse_check(check["check"]), check["value"]
+    shown = latency(value) if parsed.is_time else figure(value)
     word, tone = _OUTCOMES[check["passed"]]
-    return Cell(f"{word}: {f'{value * 100:.3g}%' if name in SHARES and value is not None else shown}", tone=tone)
+    return Cell(f"{word}: {f'{value * 100:.3g}%' if parsed.is_share and value is not None else shown}", tone=tone)
 
 
 def breakdown_sections(runs: list[Shown]) -> Iterator[Section]:
