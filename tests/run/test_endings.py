@@ -184,10 +184,10 @@ def test_a_killed_run_counts_the_requests_that_it_had_in_flight(cli, sim_process
 
 @pytest.fixture
 def small_disk(tmp_path):
-    """A 1 MiB tmpfs in a mount namespace of its own, reached through the process that holds it."""
+    """A 8 MiB tmpfs in a mount namespace of its own, reached through the process that holds it."""
     mount_point = tmp_path / "disk"
     mount_point.mkdir()
-    script = 'mount -t tmpfs -o size=1m tmpfs "$0" && echo mounted && exec cat'
+    script = 'mount -t tmpfs -o size=8m tmpfs "$0" && echo mounted && exec cat'
     for flags in ("-m", "-rm") if shutil.which("unshare") else ():
         command = ["unshare", flags, "sh", "-c", script, mount_point]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
