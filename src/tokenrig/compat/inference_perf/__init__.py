@@ -1,0 +1,1 @@
+"""Acting as inference-perf: its configs, its command line and its reports."""
