@@ -107,6 +107,8 @@ class Target(Section):
     headers: dict[HeaderName, HeaderValue] = Field({}, repr=False)
     conversation_header: HeaderName | None = None
     body: BodyFields = {}
+    null_fields: list[str] = Field([], max_length=100)  # a null in `body` removes its field instead
+    content_parts: bool = False
     # For these three, None means: send it, unless the probe finds that the server rejects it.
     ignore_eos: bool | None = None
     include_usage: bool | None = None

@@ -22,7 +22,13 @@ def _body(prompt: dict[str, Any], request: Request, options: BodyOptions) -> dic
 
 
 def _chat_body(request: Request, options: BodyOptions) -> dict[str, Any]:
-    return _body({"messages": request.messages}, request, options)
+    messages = list(map(_in_parts, request.messages)) if options.content_parts else request.messages
+    return _body({"messages": messages}, request, options)
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    text = message.get("content")
+    return message | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
 
 
 def _completions_body(request: Request, options: BodyOptions) -> dict[str, Any]:

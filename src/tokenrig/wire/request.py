@@ -20,6 +20,8 @@ class BodyOptions:
     ignore_eos: bool
     max_tokens_field: str | None  # None leaves the cap out
     extra: dict[str, Any] = field(default_factory=dict)
+    null_fields: tuple[str, ...] = ()
+    content_parts: bool = False  # chat text goes as a list of one part, not as a string
 
 
 def prompt_text(request: Request) -> str:
@@ -36,4 +38,5 @@ def prompt_text(request: Request) -> str:
 
 def with_user_fields(body: dict[str, Any], request: Request, options: BodyOptions) -> dict[str, Any]:
     """Lay the user's top-level fields over ours. A None removes its field."""
-    return {name: value for name, value in (body | options.extra | request.body).items() if value is not None}
+    kept = {name: value for name, value in (body | options.extra | request.body).items() if value is not None}
+    return dict.fromkeys(options.null_fields) | kept if options.null_fields else kept

@@ -33,6 +33,8 @@ def first_options(target: Target) -> BodyOptions:
         ignore_eos=api.generates and target.ignore_eos is not False,
         max_tokens_field=cap if cap in api.caps else api.caps[0],
         extra=dict(target.body),
+        null_fields=tuple(target.null_fields),
+        content_parts=target.content_parts,
     )
 
 
@@ -40,6 +42,7 @@ def unused_settings(target: Target) -> list[Finding]:
     """A finding for each setting that the API has no place for."""
     api, cap = APIS[target.api], target.max_tokens_field
     unused = {
+        "target.content_parts": target.content_parts and target.api != "chat",
         "--ignore-eos": target.ignore_eos and not api.generates,
         "--no-include-usage": target.include_usage is False and not api.usage_is_optional,
         f"--max-tokens-field {cap}": cap and (None if cap == "none" else cap) not in api.caps,
