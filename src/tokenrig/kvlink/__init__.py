@@ -1,0 +1,1 @@
+"""NIXL and UCX, which carry KV caches between processes."""
