@@ -1,0 +1,239 @@
+"""Each --dataset-name as a workload. Where a client picks rows by rules of its own, the choice is written to a file."""
+
+import ast
+import json
+import math
+import os
+import random
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tokenrig.compat.bench_serve import files
+from tokenrig.compat.bench_serve.options import Options, number
+from tokenrig.compat.bench_serve.template import load_template
+from tokenrig.compat.common import warn
+from tokenrig.errors import TokenrigError
+from tokenrig.workload.tokenizer import Tokenizer
+
+Keys = dict[str, Any]
+_SAMPLE_PROMPTS = 2000  # of ShareGPT, for slices of real text
+_SAMPLE_CHARACTERS = 1_000_000
+
+
+@dataclass
+class Builder:
+    options: Options
+    tokenizer: Tokenizer | None
+    scratch: Path
+    requests: int  # fewer than --num-prompts where the data set says so
+    repeats_text: bool = False  # every stage sends the same words
+
+    def __post_init__(self) -> None:
+        self.args = self.options.args
+        self.random = random.Random(self.args.seed)
+
+    def path(self) -> str:
+        if not self.args.dataset_path:
+            raise TokenrigError(f"--dataset-name {self.args.dataset_name} needs --dataset-path")
+        return str(self.args.dataset_path)
+
+    def shuffled(self, rows: Iterable[Any]) -> list[Any]:
+        listed = list(rows)
+        if not self.args.disable_shuffle:
+            self.random.shuffle(listed)
+        return listed
+
+    def spool(self, rows: Iterable[Keys], pad: bool = True, **keys: Any) -> Keys:
+        path, count = self.scratch / "requests.jsonl", 0
+        with path.open("w") as file:
+            for row in islice(rows, self.requests):
+                print(json.dumps(row), file=file)
+                self.repeats_text |= "prompt" in row
+                count += 1
+        if not count:
+            raise TokenrigError(f"{self.path()} has no row that --dataset-name {self.args.dataset_name} can use")
+        if count < self.requests:
+            pad = pad and not self.args.no_oversample
+            warn(f"the data has only {count} usable rows, so " + ("they repeat" if pad else "only those are sent"))
+            self.requests = self.requests if pad else count
+        return {"data": {"path": str(path), "format": "mooncake", **keys}}
+
+
+def _ratios(builder: Builder) -> list[float]:
+    given = builder.args.random_range_ratio
+    try:
+        both = json.loads(str(given))
+        ratios = [number(both["input"]), number(both["output"])]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        ratios = [number(given)] * 2
+    if not all(0 <= ratio < 1 for ratio in ratios):
+        raise TokenrigError("--random-range-ratio must be at least 0 and below 1; 0 gives fixed lengths")
+    return ratios
+
+
+def length_range(length: int, ratio: float, vllm: bool) -> tuple[int, int]:
+    high = (math.ceil if vllm else math.floor)(length * (1 + ratio))
+    return max(1, math.floor(length * (1 - ratio))), max(1, high)
+
+
+def _uniform(low: int, high: int) -> int | Keys:
+    return low if low == high else {"distribution": "uniform", "min": low, "max": high}
+
+
+def _random_lengths(builder: Builder) -> Keys:
+    args, vllm, api = builder.args, builder.options.vllm, builder.options.api
+    special = builder.tokenizer.special_tokens if vllm and builder.tokenizer else 0
+    input_ratio, output_ratio = _ratios(builder)
+    low, high = length_range(args.random_input_len - special, input_ratio, vllm)
+    outputs = length_range(args.random_output_len, output_ratio, vllm)
+    prefix = args.random_prefix_len
+    if api == "completions":
+        # A plan's first length includes what the server adds.
+        first, rest = (special, 0) if prefix else (0, special)
+        inputs = _uniform(low + rest, high + rest)
+        return {"input_tokens": inputs, "output_tokens": _uniform(*outputs), "prefix_tokens": prefix + first}
+    if not prefix:
+        return {"input_tokens": _uniform(low, high), "output_tokens": _uniform(*outputs)}
+    # A plan's own prefix would be a system message.
+    draw = builder.random.randint
+    rows = (
+        {"input_length": prefix + draw(low, high), "output_length": draw(*outputs), "hash_ids": [0]}
+        for _ in range(builder.requests)
+    )
+    return builder.spool(rows, block_tokens=prefix)
+
+
+def _trtllm_random(builder: Builder) -> Keys:
+    args, keys = builder.args, _random_lengths(builder)
+    if args.tokenize_on_client and builder.options.api == "completions":
+        keys["token_ids"] = True
+    elif args.tokenize_on_client:
+        warn("--tokenize-on-client has no effect with openai-chat: text is sent, and the server adds its template")
+    if args.random_ids:
+        return keys
+    if "data" in keys:
+        raise TokenrigError("--random-prefix-len with openai-chat is supported only with --random-ids; add that")
+    pairs = builder.shuffled(files.sharegpt(args.dataset_path or files.download_sharegpt(args.download_path)))
+    text = " ".join(prompt.strip() for prompt, _ in pairs[:_SAMPLE_PROMPTS])[:_SAMPLE_CHARACTERS]
+    (path := builder.scratch / "sharegpt.txt").write_text(text, encoding="utf-8", errors="replace")
+    return keys | {"text_file": str(path)}
+
+
+def _with_images(builder: Builder, count: int | Keys, sizes: dict[str, float]) -> Keys:
+    if builder.options.api != "chat":
+        raise TokenrigError(f"--dataset-name {builder.args.dataset_name} needs --backend openai-chat")
+    return _random_lengths(builder) | {"images": {"count": count, "size": sizes, "format": "jpeg", "position": 1}}
+
+
+def _random_image(builder: Builder) -> Keys:
+    args = builder.args
+    sides = args.random_image_width, args.random_image_height
+    width, height = (args.random_image_size,) * 2 if sides == (512, 512) else sides
+    return _with_images(builder, args.random_num_images, {f"{width}x{height}": 1})
+
+
+def _random_mm(builder: Builder) -> Keys:
+    args = builder.args
+    try:
+        written = ast.literal_eval(args.random_mm_bucket_config[:10_000])
+        buckets = {ast.literal_eval(str(shape)): weight for shape, weight in written.items() if weight > 0}
+        sizes = {f"{width}x{height}": weight for (height, width, frames), weight in buckets.items() if frames == 1}
+        limit = int(args.random_mm_limit_mm_per_prompt.get("image", 0))
+    except (ValueError, SyntaxError, TypeError, AttributeError, OverflowError, RecursionError, MemoryError):
+        raise TokenrigError(
+            "write --random-mm-bucket-config as {(HEIGHT, WIDTH, 1): WEIGHT}, "
+            'and --random-mm-limit-mm-per-prompt as {"image": COUNT}'
+        ) from None
+    if len(sizes) < len(buckets):
+        raise TokenrigError("--random-mm-bucket-config: video is not supported; use `video` with `tokenrig run`")
+    items, ratio = args.random_mm_base_items_per_request, args.random_mm_num_mm_items_range_ratio
+    low, high = math.floor(items * (1 - ratio)), math.ceil(items * (1 + ratio))
+    return _with_images(builder, _uniform(min(low, limit), min(high, limit)), sizes)
+
+
+def _prefix_repetition(builder: Builder) -> Keys:
+    args = builder.args
+    groups, prefix = args.prefix_repetition_num_prefixes, args.prefix_repetition_prefix_len
+    if builder.requests < groups:
+        raise TokenrigError("--num-prompts must be at least --prefix-repetition-num-prefixes")
+    builder.requests -= builder.requests % groups
+    special = builder.tokenizer.special_tokens if builder.tokenizer and builder.options.api == "completions" else 0
+    lengths = {
+        "input_length": max(1, prefix + args.prefix_repetition_suffix_len) + special,
+        "output_length": args.prefix_repetition_output_len,
+    }
+    order = builder.shuffled(index * groups // builder.requests for index in range(builder.requests))
+    rows = (lengths | ({"hash_ids": [group]} if prefix else {}) for group in order)
+    return builder.spool(rows, block_tokens=prefix or 1)
+
+
+def _sharegpt(builder: Builder) -> Keys:
+    pairs, fixed = builder.shuffled(files.sharegpt(builder.path())), builder.args.sharegpt_output_len
+    if not (tokenizer := builder.tokenizer):
+        raise TokenrigError("--dataset-name sharegpt filters by length, which needs a tokenizer; give --tokenizer")
+
+    def rows() -> Iterable[Keys]:
+        for prompt, reply in pairs:
+            length = tokenizer.count(prompt) + tokenizer.special_tokens
+            output = fixed or tokenizer.count(reply) + tokenizer.special_tokens
+            if prompt.strip() and 4 <= length <= 1024 and (fixed or output >= 4) and length + output <= 2048:
+                yield {"prompt": prompt, "output_length": output}
+
+    return builder.spool(rows())
+
+
+def _burstgpt(builder: Builder) -> Keys:
+    return builder.spool(builder.shuffled(files.burstgpt(builder.path())))
+
+
+def _custom(builder: Builder) -> Keys:
+    args = builder.args
+    rows = builder.shuffled(files.custom(builder.path(), args.custom_output_len))
+    if builder.options.api != "completions" or args.skip_chat_template:
+        return builder.spool(rows)
+    wrap = load_template(builder.tokenizer and builder.tokenizer.name, args.chat_template_kwargs or {})
+    return builder.spool(row | {"prompt": wrap(row["prompt"])} for row in rows)
+
+
+def _trtllm_custom(builder: Builder) -> Keys:
+    return builder.spool(builder.shuffled(files.trtllm_custom(builder.path())), pad=False)
+
+
+def _timed_trace(builder: Builder) -> Keys:
+    if builder.options.api != "completions":
+        raise TokenrigError("--dataset-name timed_trace needs --backend openai or vllm")
+    rows = files.timed_trace(builder.path(), builder.args)
+    return builder.spool(rows, pad=False, block_tokens=builder.args.timed_trace_chunk_hash_size, time_unit="s")
+
+
+def _hf(builder: Builder) -> Keys:
+    args, name = builder.args, builder.path()
+    builder.repeats_text = True
+    if args.no_oversample:
+        warn("--no-oversample has no effect with --dataset-name hf: rows repeat if there are too few")
+    where = {"path": name} if os.path.exists(name) else {"hub": name, "config": args.hf_subset, "split": args.hf_split}
+    data = where | {"turns": "first", "shuffle": not args.disable_shuffle, "skip_bad_rows": True}
+    return {"data": data, "output_tokens": args.hf_output_len}
+
+
+_BOTH = {"sharegpt": _sharegpt, "burstgpt": _burstgpt, "hf": _hf}
+_TRTLLM = {"random": _trtllm_random, "random_image": _random_image, "trtllm_custom": _trtllm_custom}
+_VLLM = {
+    "random": _random_lengths,
+    "random-mm": _random_mm,
+    "custom": _custom,
+    "prefix_repetition": _prefix_repetition,
+    "timed_trace": _timed_trace,
+}
+
+
+def choose_dataset(options: Options) -> Callable[[Builder], Keys]:
+    name, known = options.args.dataset_name, _BOTH | (_VLLM if options.vllm else _TRTLLM)
+    if name not in known:
+        raise TokenrigError(f"--dataset-name {name} is not supported; use {', '.join(known)}, or `tokenrig run --data`")
+    if options.vllm and options.args.dataset_path and name.startswith(("random", "prefix")):
+        raise TokenrigError(f"--dataset-name {name} reads no file; remove --dataset-path, or name the file's data set")
+    return known[name]
