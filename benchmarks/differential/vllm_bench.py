@@ -12,6 +12,7 @@ from pathlib import Path
 from common import ITL_MS, TOKENRIG, TTFT_MS, Verdict, recorded_server, run_tool
 
 OUTPUT_TOKENS = 20
+NOT_FLAGS = {"subparser", "bench_type", "dispatch_function", "logging_config"}  # vLLM adds them after parsing
 CASES = {
     "completions": "--max-concurrency 2",
     "chat": "--backend openai-chat --endpoint /v1/chat/completions --request_rate 5 --max-concurrency 4 --top-p 0.9",
@@ -29,7 +30,8 @@ def labels(output):
 
 
 def argument_names(output):
-    return set(re.findall(r"[( ](\w+)=", re.search(r"^Namespace\(.*", output, re.MULTILINE)[0]))
+    line = re.search(r"^Namespace\((.*)", output, re.MULTILINE)[1]
+    return set(re.findall(r"(\w+)=", re.sub(r"LoggingConfig\(.*?\)", "", line))) - NOT_FLAGS
 
 
 def observe(command, server, folder):
@@ -45,7 +47,7 @@ def compare(verdict, theirs, ours):
     verdict.equal("file name", *names)
     their_labels, our_labels = map(labels, outputs)
     verdict.check(their_labels == our_labels, f"printed labels: theirs {len(their_labels)}, ours {len(our_labels)}")
-    missing = argument_names(outputs[0]) - argument_names(outputs[1]) - {"subparser", "bench_type", "dispatch_function"}
+    missing = argument_names(outputs[0]) - argument_names(outputs[1])
     verdict.check(not missing, f"flags that only they know: {sorted(missing)}")
     verdict.shape("result file", *results)
     for key in ("num_prompts", "completed", "failed", "total_output_tokens", "request_rate", "max_concurrency"):

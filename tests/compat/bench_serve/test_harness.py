@@ -87,6 +87,13 @@ def test_speculative_decoding_with_a_data_file(harness, scripted, tmp_path):
     assert sorted(call.prompt for call in server.calls) == [f"ask {k}" for k in range(8)]
     assert len({call.connection for call in server.calls}) == 8
     assert server.calls[0].body | {"prompt": "", "model": ""} == {
-        **{"model": "", "prompt": "", "max_tokens": 4, "temperature": 0.0, "repetition_penalty": 1.0},
-        **{"logprobs": None, "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}},
+        "model": "",
+        "prompt": "",
+        "max_tokens": 4,
+        "temperature": 0.0,
+        "repetition_penalty": 1.0,
+        "logprobs": None,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
     }

@@ -194,7 +194,7 @@ def _custom(builder: Builder) -> Keys:
     rows = builder.shuffled(files.custom(builder.path(), args.custom_output_len))
     if builder.options.api != "completions" or args.skip_chat_template:
         return builder.spool(rows)
-    wrap = load_template(builder.tokenizer and builder.tokenizer.name, args.chat_template_kwargs or {})
+    wrap = load_template(builder.tokenizer.name if builder.tokenizer else None, args.chat_template_kwargs or {})
     return builder.spool(row | {"prompt": wrap(row["prompt"])} for row in rows)
 
 

@@ -47,7 +47,7 @@ def _text(value: object) -> str:
 
 def sharegpt(path: str) -> Iterator[tuple[str, str]]:
     def pick(row: Any) -> tuple[str, str] | None:
-        turns = row.get("conversations") or ()
+        turns = row.get("conversations") or []
         return (_text(turns[0]["value"]), _text(turns[1]["value"])) if len(turns) > 1 else None
 
     return filter(None, _read(path, pick, "conversations whose turns each have a value"))

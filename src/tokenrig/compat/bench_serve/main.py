@@ -85,7 +85,7 @@ def _benchmark(given: Namespace, options: Options, scratch: Path) -> Run:
 
 def _show(text: str) -> None:
     with suppress(BrokenPipeError):  # the result file is still wanted
-        print(text, flush=True)
+        print(text + "\n", end="", flush=True)
 
 
 def _without_secrets(given: Namespace, options: Options, plan: Plan) -> str:
