@@ -43,6 +43,10 @@ def test_every_model_of_the_workload_is_checked(serve):
         check(server, "m", "typo")
     with pytest.raises(TokenrigError, match="'typo' was answered as 'm'"):
         check(serve(models=listed, answers_as="m"), "m", "typo")
+    for wrong in (server, serve(models=listed, answers_as="m")):
+        for names in (("typo", "m"), ("m", "typo")):
+            with pytest.raises(TokenrigError, match=r"--models (to )?one of: m, lora"):
+                check(wrong, *names)
 
 
 def test_a_secret_is_hidden_wherever_it_is_cut():

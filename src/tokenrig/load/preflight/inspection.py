@@ -107,8 +107,9 @@ def _inspect(
     asked = target.model or next(iter(named), None)
     route = replace(route, model=asked or (listing.models[0].name if listing.models else PLACEHOLDER))
     writer = make_writer(None, salt)
-    route, answer, findings = _first_answer(target, client, route, listing, writer, notify)
-    findings = _proxy_findings(target, route) + judge_model(asked, route.model, answer.model, listing) + findings
+    flag = "--models" if named and not target.model else "--model"
+    route, answer, findings = _first_answer(target, client, route, listing, flag, writer, notify)
+    findings = _proxy_findings(target, route) + judge_model(asked, route.model, answer.model, listing, flag) + findings
     findings += unused_settings(target) + _check_models(client, route, named, listing, writer, notify)
     listed = listing.find(route.model) or listing.find(answer.model) or Listed(route.model)
 
@@ -145,14 +146,20 @@ def _inspect(
 
 
 def _first_answer(
-    target: Target, client: httpx.Client, route: Route, listing: ModelList, writer: Writer, notify: Notify
+    target: Target,
+    client: httpx.Client,
+    route: Route,
+    listing: ModelList,
+    model_flag: str,
+    writer: Writer,
+    notify: Notify,
 ) -> tuple[Route, Answer, list[Finding]]:
     prompt = writer.text("probe/first", SHORT_PROMPT)
     options, outcome, findings = negotiate(
         target, public_url(route.url), lambda options: probe(client, replace(route, options=options), prompt, notify)
     )
     if isinstance(outcome, Refusal):
-        raise TokenrigError(explain_refusal(outcome, route, listing))
+        raise TokenrigError(explain_refusal(outcome, route, listing, model_flag))
     return replace(route, options=options, server_hangs_up=outcome.hung_up), outcome, findings
 
 
@@ -170,10 +177,10 @@ def _check_models(
         elif listing.models and outcome.model and not same_model(name, outcome.model):
             problem = f"was answered as '{outcome.model}'"
         else:
-            findings += judge_model(name, name, outcome.model, listing)
+            findings += judge_model(name, name, outcome.model, listing, "--models")
             continue
         served = f" to one of: {listing.names()}" if listing.models else ""
-        raise TokenrigError(f"the workload's model '{name}' {problem}; load it, or correct workload.models{served}")
+        raise TokenrigError(f"the workload's model '{name}' {problem}; load it, or correct --models{served}")
     return findings
 
 

@@ -44,10 +44,10 @@ class ModelList:
     def lacks(self, name: str) -> bool:
         return bool(self.models) and self.find(name) is None
 
-    def suggest(self, name: str) -> str:
+    def suggest(self, name: str, flag: str) -> str:
         names = [model.name for model in self.models]
         near = [other for other in names if name.lower() in other.lower()] or get_close_matches(name, names, 1)
-        return f"did you mean --model {near[0]}?" if near else f"give --model one of: {self.names()}"
+        return f"did you mean {flag} {near[0]}?" if near else f"give {flag} one of: {self.names()}"
 
     def names(self) -> str:
         more = f" and {len(self.models) - 5} more" if len(self.models) > 5 else ""
@@ -111,8 +111,8 @@ def _text(value: Any) -> str | None:
     return value if isinstance(value, str) and 0 < len(value) <= 1000 else None
 
 
-def judge_model(asked: str | None, sent: str, answered: str | None, listing: ModelList) -> list[Finding]:
-    """What to say about the model, given the user's name for it, the one sent, and the one in the reply."""
+def judge_model(asked: str | None, sent: str, answered: str | None, listing: ModelList, flag: str) -> list[Finding]:
+    """What to say about the model, given the user's name for it in `flag`, the one sent, and the one in the reply."""
     if asked is None and not listing.models:
         seen = f"The server lists no models; it was asked for '{sent}', and answered as '{answered or sent}'."
         return [Finding("model_assumed", seen, "Name the model with --model.")]
@@ -124,13 +124,14 @@ def judge_model(asked: str | None, sent: str, answered: str | None, listing: Mod
     if listing.lacks(sent):
         if answered and not same_model(sent, answered):
             raise TokenrigError(
-                f"the server has no model '{sent}', and answered as '{answered}' instead; {listing.suggest(sent)}"
+                f"the server has no model '{sent}', and answered as '{answered}' instead; {listing.suggest(sent, flag)}"
             )
         seen = f"'{sent}' is not in the server's list, but it answered" + (f" as '{answered}'." if renamed else ".")
-        findings.append(Finding("model_name", seen, f"Check that this is the model meant; {listing.suggest(sent)}"))
+        advice = f"Check that this is the model meant; {listing.suggest(sent, flag)}"
+        findings.append(Finding("model_name", seen, advice))
     elif renamed:
         seen = f"The server was asked for '{sent}' and answered as '{answered}'."
-        findings.append(Finding("model_name", seen, "Check that this is the model meant, or change --model."))
+        findings.append(Finding("model_name", seen, f"Check that this is the model meant, or change {flag}."))
     return findings
 
 

@@ -17,8 +17,8 @@ def describe(refusal: Refusal) -> str:
     return f"HTTP {refusal.status}: {refusal.message}" if refusal.kind.startswith("http_") else refusal.message
 
 
-def explain_refusal(refusal: Refusal, route: Route, listing: ModelList) -> str:
-    fix = refusal.fix or _access_fix(refusal, route) or _request_fix(refusal, route, listing)
+def explain_refusal(refusal: Refusal, route: Route, listing: ModelList, model_flag: str) -> str:
+    fix = refusal.fix or _access_fix(refusal, route) or _request_fix(refusal, route, listing, model_flag)
     return f"{public_url(route.url)} failed a probe ({describe(refusal)}); {fix}"
 
 
@@ -64,14 +64,14 @@ def _key_fix(route: Route) -> str:
     return fix
 
 
-def _request_fix(refusal: Refusal, route: Route, listing: ModelList) -> str:
+def _request_fix(refusal: Refusal, route: Route, listing: ModelList, model_flag: str) -> str:
     said = refusal.message.lower()
     if refusal.kind == "not_streamed":
         if not route.options.stream:
             return "this server always streams: remove --no-stream"
         return "this server does not stream: add --no-stream" if "one json reply" in said else "check the path in --url"
     if listing.lacks(route.model):
-        return f"it lists no model '{route.model}': {listing.suggest(route.model)}"
+        return f"it lists no model '{route.model}': {listing.suggest(route.model, model_flag)}"
     if route.api in ("chat", "responses", "messages") and re.search(
         r"chat[ _]template|template (not found|error)", said
     ):
