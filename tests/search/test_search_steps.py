@@ -1,5 +1,6 @@
 """The choice of trials, against servers that are only a function."""
 
+import heapq
 import random
 
 import numpy as np
@@ -104,13 +105,27 @@ def test_a_growing_queue_is_told_from_a_noisy_one():
     assert falls_behind(origins, noise + 0.04 * origins)
 
 
+@pytest.mark.parametrize(("load", "behind"), [(0.95, False), (1.035, True)])
+def test_random_arrivals_neither_hide_nor_feign_a_slight_overload(load, behind):
+    """16 seats, held for 500 ms each, over 90 s."""
+    for seed in range(30):
+        origins = np.sort(np.random.default_rng(seed).uniform(0, 90_000, round(load * 32 * 90)))
+        seats, ends = [0.0] * 16, []
+        for origin in origins.tolist():
+            ends.append(max(origin, seats[0]) + 500)
+            heapq.heapreplace(seats, ends[-1])
+        assert falls_behind(origins, ends - origins) is behind
+
+
 def test_trials_are_sized_from_the_latency_and_the_time_left():
-    def stage(latency_ms, left_s, **load):
-        done = [{"load": {"concurrency": 1}, "complete": True, "e2e_ms": {"mean": latency_ms}}]
+    def stage(latency_ms, left_s, ttft_ms=None, **load):
+        done = [
+            {"load": {"concurrency": 1}, "complete": True, "e2e_ms": {"mean": latency_ms}, "ttft_ms": {"p50": ttft_ms}}
+        ]
         step = next_step(Search(min=2), [])
         return trial_stage(Search(), Load(**load), [parse_check("ttft.p99 < 2")], step, done, left_s)
 
     assert stage(100, 600).duration < 3 < 30 < stage(10_000, 600).duration
-    assert stage(10_000, 600).ramp == 10
+    assert [stage(10_000, 600, ttft_ms).ramp for ttft_ms in (None, 9000, 100)] == [10, 10, 0.2]
     assert stage(10_000, 30) is None
     assert (stage(100, 600, requests=7).requests, stage(100, 600, requests=7).duration) == (7, None)

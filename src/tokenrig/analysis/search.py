@@ -39,9 +39,11 @@ def with_search(summary: Figures, run: StoredRun) -> Figures:
             for index, trial in enumerate(trials)
         ],
     }
-    sentences = [*_answer(search, bracket, found), *_cautions(search, bracket, trials)]
+    arrivals = "conversation" if any("conversations" in stage for stage in stages) else "request"
+    unit = "concurrent user{}" if search.vary == "concurrency" else arrivals + "{} a second"
+    sentences = [*_answer(unit, bracket, found), *_cautions(search, bracket, trials)]
     if summary["ended"]["reason"] == "finished":
-        code, ending = _ending(search, bracket, found, trials)
+        code, ending = _ending(search, unit, bracket, found, trials)
         sentences.append(ending)
     else:
         # Trials are meant to fail, so only the way that the run ended is judged.
@@ -61,26 +63,25 @@ def _is_named(cause: dict[str, Any] | None) -> bool:
     return cause is not None and cause["limit"] not in ("none", "unknown")
 
 
-def _amount(search: Search, value: float) -> str:
-    noun = "concurrent user{}" if search.vary == "concurrency" else "request{} a second"
-    return f"{value:,.10g} {noun.format('' if value == 1 else 's')}"
+def _amount(unit: str, value: float) -> str:
+    return f"{value:,.10g} {unit.format('' if value == 1 else 's')}"
 
 
-def _answer(search: Search, bracket: Bracket, found: Figures) -> Iterator[str]:
+def _answer(unit: str, bracket: Bracket, found: Figures) -> Iterator[str]:
     best, holds, breaks, cause = found["highest_passing"], bracket.holds, bracket.breaks, found["cause"]
     failure = ""
     if breaks:
         what = _BREAKS.get(found["first_broken"], f"{found['first_broken']} breaks")
         explains = _is_named(cause) and (cause["limit"], found["first_broken"]) != ("unsettled", FALLS_BEHIND)
-        load = f"{breaks:,.10g}" if holds else _amount(search, breaks)
+        load = f"{breaks:,.10g}" if holds else _amount(unit, breaks)
         failure = f"; at {load}, {what}" + (f" because {cause['text']}" if explains else "")
     if best:
         at_least = "" if found["converged"] or best != holds else "at least "
         dip = f"; at {holds:,.10g}, {bracket.answers[holds].broken} breaks" if holds and best != holds else ""
-        yield f"This server takes {at_least}{_amount(search, best)} within your limits{dip or failure}."
+        yield f"This server takes {at_least}{_amount(unit, best)} within your limits{dip or failure}."
     elif holds:
         unmet = bracket.answers[holds].broken
-        yield f"No load that was tried passes: {unmet} is still not met at {_amount(search, holds)}{failure}."
+        yield f"No load that was tried passes: {unmet} is still not met at {_amount(unit, holds)}{failure}."
     elif breaks:
         yield f"No load that was tried passes{failure}."
 
@@ -94,11 +95,11 @@ def _cautions(search: Search, bracket: Bracket, trials: Sequence[Trial]) -> Iter
         yield f"At {bracket.holds:,.10g} the margin is too small to be sure of; a longer run could fail there."
 
 
-def _ending(search: Search, bracket: Bracket, found: Figures, trials: Sequence[Trial]) -> tuple[int, str]:
+def _ending(search: Search, unit: str, bracket: Bracket, found: Figures, trials: Sequence[Trial]) -> tuple[int, str]:
     code = 0 if found["highest_passing"] else FAILED
     if bracket.blocked and bracket.blocked == bracket.ceiling and not found["converged"]:
         doubt = next(trial.doubt for trial in reversed(trials) if trial.value == bracket.blocked)
-        return NO_ANSWER, f"There is no answer at {_amount(search, bracket.blocked)}, because {doubt}."
+        return NO_ANSWER, f"There is no answer at {_amount(unit, bracket.blocked)}, because {doubt}."
     if found["converged"] or bracket.breaks == search.lowest:
         return code, ""
     if bracket.holds == search.highest:

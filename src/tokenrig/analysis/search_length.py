@@ -35,8 +35,8 @@ def trial_stage(
     keys: dict[str, Any] = {search.vary: step.value}
     if not closed and load.concurrency:
         keys["concurrency"] = load.concurrency[0]
-    # Users who all start at once queue behind each other's prompts, and then stay in step.
-    ramp = latency_s if closed and step.value > 1 and "ramp" not in load.model_fields_set else load.ramp
+    is_staggered = closed and step.value > 1 and "ramp" not in load.model_fields_set
+    ramp = _stagger_s(step.value, latency_s, done) if is_staggered else load.ramp
     if load.requests or load.conversations or load.duration:
         seconds = load.duration or 0
         ramp = min(ramp, seconds / 2) if seconds and not load.ramp else ramp
@@ -54,6 +54,15 @@ def trial_stage(
     if done and seconds + latency_s >= left_s:
         return None
     return load.stage(**keys, ramp=round(ramp, 3))
+
+
+def _stagger_s(users: float, latency_s: float, done: Sequence[dict[str, Any]]) -> float:
+    """Just long enough that users do not queue behind each other's prompts.
+
+    Spread evenly over a whole reply, they would find a slot coming free at every moment, which hides a lack of slots.
+    """
+    ttfts = [stage["ttft_ms"]["p50"] for stage in done if stage["ttft_ms"]["p50"] and "conversations" not in stage]
+    return min(latency_s, users * float(min(ttfts)) / 1000) if ttfts else latency_s
 
 
 def _expected_latency_s(search: Search, value: float, done: Sequence[dict[str, Any]]) -> float:

@@ -21,6 +21,8 @@ _FEWEST_FOR_TREND = 24
 # Latency climbs by 1 s a second for each 100% of overload. Its growth must also pass the noise of two medians.
 _LEAST_OVERLOAD = 0.02
 _NOISE = 4.0
+_END_SHARE = 0.03
+_FEWEST_AT_END = 8
 
 
 def quantile_of(check: Check) -> float | None:
@@ -71,10 +73,26 @@ def _overloads(
 
 
 def falls_behind(origins: Floats, latencies: Floats) -> bool:
-    """Whether latency kept growing, from the first third of the requests to the last."""
     if origins.size < _FEWEST_FOR_TREND:
         return False
-    first, _, last = np.array_split(np.argsort(origins), 3)
+    order = np.argsort(origins)
+    return _keeps_growing(origins[order], latencies[order]) or _ends_in_backlog(origins[order], latencies[order])
+
+
+def _ends_in_backlog(origins: Floats, latencies: Floats) -> bool:
+    """Random arrivals can hide a trend. But their total is exact, so all of an overload is still there at the end."""
+    count = int(_END_SHARE * origins.size)
+    if count < _FEWEST_AT_END:
+        return False
+    early, late = np.median(latencies[:count]), np.median(latencies[-count:])
+    # Chance alone leaves a backlog of up to about the root of the number of requests.
+    share = max(_LEAST_OVERLOAD, 1 / np.sqrt(origins.size))
+    return bool(late - early > max(early * _NOISE / np.sqrt(count), early, share * (origins[-1] - origins[0])))
+
+
+def _keeps_growing(origins: Floats, latencies: Floats) -> bool:
+    """From the first third of the requests to the last."""
+    first, _, last = np.array_split(np.arange(origins.size), 3)
     early, late = np.median(latencies[first]), np.median(latencies[last])
     between = np.median(origins[last]) - np.median(origins[first])
     noise = early * _NOISE / np.sqrt(origins.size)

@@ -22,7 +22,7 @@ _HELP = {
     "load.rate": "Refused: use --vary rate.",
     "load.speedup": "Refused: a search chooses the load.",
     "load.duration": "Time that each trial sends for. Default: from the latency and the budget.",
-    "load.ramp": "Raise the load over the start of each trial. Default: users start over one latency.",
+    "load.ramp": "Raise the load over the start of each trial. Default: users start one TTFT apart.",
 }
 _LOAD = tuple(Flag(flag.usage, flag.key, _HELP.get(flag.key, flag.help), flag.gather) for flag in FLAGS["Load"])
 

@@ -19,7 +19,7 @@ from tokenrig.plan.values import (
 
 DEFAULT_CONCURRENCY = (1, 8)
 DEFAULT_DURATION = 15.0
-_LENGTHS = ("requests", "conversations", "duration")
+_LENGTHS = ("requests", "conversations", "duration", "passes")
 _Listed = BeforeValidator(comma_list)
 
 
@@ -42,6 +42,7 @@ class Stage(_Shape):
     concurrency: Concurrency | None = None
     rate: Rate | None = None
     speedup: Rate | None = None
+    passes: Count | None = None  # over the whole workload; becomes `conversations` once its size is known
 
     def described(self) -> dict[str, Any]:
         """The keys that differ from their defaults, the load itself first."""
@@ -68,9 +69,7 @@ class Load(_Shape):
             raise ValueError("a rate replaces a trace's own times, which speedup scales; give one of the two")
         if len(self.concurrency or ()) > 1 and len(self.rate or self.speedup or ()) > 1:
             raise ValueError("in an open loop concurrency is a cap, and only one of the two can be a list; use stages")
-        stages = self.resolved_stages()
-        if (self.arrival or self.burstiness) and not any(stage.rate for stage in stages):
-            raise ValueError("arrival and burstiness shape an open loop; add a rate (--rate)")
+        self.resolved_stages()  # each stage refuses its own contradictions
         return self
 
     @property

@@ -53,6 +53,16 @@ class Plan(Section):
         return self
 
     @model_validator(mode="after")
+    def _arrivals_have_a_rate(self) -> Self:
+        load = self.load
+        if self.search and self.search.vary == "rate":
+            load.stage(rate=self.search.lowest)  # refused now, rather than at the first trial
+        elif (load.arrival or load.burstiness) and not any(stage.rate for stage in load.resolved_stages()):
+            fix = "--vary rate" if self.search else "a rate (--rate)"
+            raise ValueError(f"load: arrival and burstiness shape an open loop; add {fix}")
+        return self
+
+    @model_validator(mode="after")
     def _goodput_is_defined(self) -> Self:
         if not self.goodput and any(parse_check(text).path[0] == "goodput" for text in self.checks):
             raise ValueError("a check on goodput needs limits for each request; add --goodput 'ttft < 500ms' (goodput)")
