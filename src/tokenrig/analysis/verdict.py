@@ -7,7 +7,7 @@ from typing import Any
 from tokenrig.analysis.distribution import Figures
 from tokenrig.analysis.samples import CLIENT_RESOURCES
 from tokenrig.errors import TokenrigError
-from tokenrig.plan.checks import allowed_failures, parse_check
+from tokenrig.plan.checks import Check, allowed_failures, parse_check
 
 FAILED = 1
 NO_ANSWER = 3
@@ -84,9 +84,17 @@ def _failures(summary: Figures, plan: dict[str, Any]) -> Iterator[str]:
             yield f"No request succeeded in {name}."
         for check in stage["checks"]:
             if check["passed"] is False:
-                parsed = parse_check(check["check"])
-                scale, unit = (100, "%") if parsed.is_share else (1, " ms" if parsed.is_time else "")
-                yield f"The check '{check['check']}' failed in {name}, at {check['value'] * scale:,.6g}{unit}."
+                value = _breaking_value(parse_check(check["check"]), check["value"])
+                yield f"The check '{check['check']}' failed in {name}, at {value}."
+
+
+def _breaking_value(check: Check, value: float) -> str:
+    """Three digits, or as many more as it takes to tell the value from the limit."""
+    scale, unit = (100, "%") if check.is_share else (1, " ms" if check.is_time else "")
+    for digits in range(max(3, len(f"{value * scale:.0f}")), 16):
+        if f"{value * scale:.{digits}g}" != f"{check.limit * scale:.{digits}g}" or value == check.limit:
+            return f"{value * scale:,.{digits}g}{unit}"
+    return f"{value * scale:,}{unit}"
 
 
 def _doubts(summary: Figures) -> Iterator[str]:

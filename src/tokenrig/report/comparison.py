@@ -58,9 +58,9 @@ def metric_rows(comparison: Figures) -> list[list[str]]:
     for load in comparison["loads"]:
         for number, metric in enumerate(load["metrics"]):
             write = latency if "_ms" in metric["metric"] else figure
-            interval = " to ".join(map(_change, metric["interval"] or [None]))
+            interval = " to ".join(map(change, metric["interval"] or [None]))
             names = ["" if number else load_label(load["load"]), metric["label"]]
-            values = [write(metric["a"]), write(metric["b"]), _change(metric["change"])]
+            values = [write(metric["a"]), write(metric["b"]), change(metric["change"])]
             rows.append([*names, *values, interval, metric["verdict"]])
     return rows
 
@@ -73,7 +73,7 @@ def _setting(value: object) -> str:
     return "not set" if value is None else clean(value if isinstance(value, str) else json.dumps(value), 300)
 
 
-def _change(share: float | None) -> str:
+def change(share: float | None) -> str:
     if share is None:
         return "-"
     return f"{share:+.1%}" if share < 0.9995 else f"{share:+.0%}" if share < 99.995 else ">9999%"

@@ -3,7 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tokenrig.plan.checks import parse_check
 from tokenrig.report.text import clean
+
+STOPPED = "stopped early"
 
 
 def figure(value: float | None) -> str:
@@ -45,6 +48,32 @@ def latency(value_ms: float | None) -> str:
 
 def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.0%}"
+
+
+def checked_value(check: str, value: float | None) -> str:
+    """The figure that a check looked at, in that check's unit."""
+    parsed = parse_check(check)
+    if parsed.is_share and value is not None:
+        return f"{value * 100:.3g}%"
+    return latency(value) if parsed.is_time else figure(value)
+
+
+def stage_mark(summary: Mapping[str, Any], index: int) -> str:
+    """What sets a stage's figures apart, if anything. A search stops a trial on purpose once it has failed."""
+    stage = summary["stages"][index]
+    if not stage["valid"]:
+        return "INVALID"
+    if stage["complete"]:
+        return ""
+    failed = "search" in summary and summary["search"]["trials"][index]["passed"] is False
+    return STOPPED if failed else "PARTIAL"
+
+
+def check_outcome(summary: Mapping[str, Any], index: int, check: Mapping[str, Any]) -> tuple[bool | None, str]:
+    """Whether it passed, and its figure. That of a trial stopped early lacks the requests that broke the check."""
+    if stage_mark(summary, index) == STOPPED and summary["search"]["trials"][index]["broken"] == check["check"]:
+        return False, STOPPED
+    return check["passed"], checked_value(check["check"], check["value"])
 
 
 def clock(seconds: float) -> str:

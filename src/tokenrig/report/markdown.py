@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tokenrig.report.comparison import HEADINGS, SIMULATED, method, metric_rows, setup_rows, side_line
-from tokenrig.report.figures import figure, latency, load_label
+from tokenrig.report.figures import check_outcome, figure, latency, load_label, stage_mark
 from tokenrig.report.text import clean
 
 Figures = Mapping[str, Any]
@@ -58,7 +58,7 @@ def _run(summary: Figures) -> Iterator[str]:
         yield "> PARTIAL: not every stage ran to its end."
     times = [f"{name} {statistic}" for name in _LATENCIES for statistic in ("p50", "p99")]
     headings = ["stage", "load", "ok", "failed", "req/s", "tok/s", *times]
-    rows = [_stage_row(number, stage) for number, stage in stages]
+    rows = [_stage_row(number, stage, stage_mark(summary, number - 1)) for number, stage in stages]
     numbers = range(2, len(headings))
     if search := summary.get("search"):
         headings.append("trial")
@@ -67,14 +67,10 @@ def _run(summary: Figures) -> Iterator[str]:
     yield _table(headings, rows, numbers)
 
     checks = [
-        (
-            check["check"],
-            number,
-            "-" if check["value"] is None else f"{check['value']:,.6g}",
-            _OUTCOMES[check["passed"]],
-        )
+        (check["check"], number, value, _OUTCOMES[passed])
         for number, stage in stages
         for check in stage["checks"]
+        for passed, value in [check_outcome(summary, number - 1, check)]
     ]
     yield _table(("check", "stage", "value", "result"), checks, range(1, 3))
     failures = [
@@ -88,11 +84,10 @@ def _run(summary: Figures) -> Iterator[str]:
     yield "\n".join(f"- {where}: {_text(finding['seen'])} {_text(finding['advice'])}" for where, finding in findings)
 
 
-def _stage_row(number: int, stage: Figures) -> list[object]:
-    mark = " INVALID" if not stage["valid"] else "" if stage["complete"] else " PARTIAL"
+def _stage_row(number: int, stage: Figures, mark: str) -> list[object]:
     return [
         number,
-        load_label(stage["load"]) + mark,
+        f"{load_label(stage['load'])} {mark}",
         *(f"{stage['requests'][key]:,}" for key in ("succeeded", "failed")),
         *(figure(stage[key]) for key in ("requests_per_s", "output_tokens_per_s")),
         *(latency(stage[key][statistic]) for key in _LATENCIES.values() for statistic in ("p50", "p99")),

@@ -6,9 +6,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from tokenrig.plan.checks import parse_check
 from tokenrig.report.breakdown import breakdown_blocks
-from tokenrig.report.figures import count, figure, latency, load_label, milliseconds
+from tokenrig.report.figures import checked_value, count, figure, load_label, milliseconds, stage_mark
 from tokenrig.report.grid import grid
 from tokenrig.report.search import trial_lines
 from tokenrig.report.server import server_block
@@ -28,7 +27,7 @@ def final_report(summary: Figures, folder: Path) -> str:
     stages = summary["stages"]
     blocks = [
         list(_heading(summary)),
-        _results(stages) if stages else [],
+        _results(summary) if stages else [],
         _delivery(stages) if stages else [],
         server_block(stages, WIDTH),
         *throughput_blocks(summary, WIDTH),
@@ -83,7 +82,8 @@ def _percentiles(stages: list[Figures], key: str, *names: str) -> dict[str, list
     return {name: [milliseconds(stage[key][name]) for stage in stages] for name in names}
 
 
-def _results(stages: list[Figures]) -> list[str]:
+def _results(summary: Figures) -> list[str]:
+    stages = summary["stages"]
     requests = {
         "ok": [count(stage["requests"]["succeeded"]) for stage in stages],
         "failed": [count(stage["requests"]["failed"]) for stage in stages],
@@ -94,7 +94,7 @@ def _results(stages: list[Figures]) -> list[str]:
     }
     groups = [("stage", _loads(stages)), ("requests", requests), ("output", rates)]
     groups += [(f"{name} ms", _percentiles(stages, key, "p50", "p99")) for name, key in _LATENCIES.items()]
-    marks = ["" if s["valid"] and s["complete"] else " PARTIAL" if s["valid"] else " INVALID" for s in stages]
+    marks = [f" {stage_mark(summary, index)}".rstrip() for index in range(len(stages))]
     lines = grid(groups, WIDTH - max(map(len, marks)))
     return lines[:2] + [styled(row + mark, "bad") if mark else row for row, mark in zip(lines[2:], marks, strict=True)]
 
@@ -108,9 +108,11 @@ def _delivery(stages: list[Figures]) -> list[str]:
     def mean(key: str) -> list[str]:
         return column(lambda s: s[key] / n if (n := s["requests"]["succeeded"]) and s[key] is not None else None, _mean)
 
+    # The rate counts conversations, which are requests only while each makes one call.
+    begun = "conv/s" if any(stage.get("conversations") for stage in stages) else "sent/s"
     achieved = {
         "secs": column(lambda stage: stage["duration_s"]),
-        "sent/s": column(lambda stage: stage["achieved"]["rate"]),
+        begun: column(lambda stage: stage["achieved"]["rate"]),
         "conc": column(lambda stage: stage["achieved"]["mean_concurrency"]),
     }
     groups = [
@@ -150,17 +152,10 @@ def _checks(stages: list[Figures]) -> Iterator[str]:
     for text in texts:
         for passed, (word, style) in _OUTCOMES.items():
             if seen := results.get((text, passed)):
-                values = ", ".join(f"{_checked_value(text, value)} in stage {number}" for number, value in seen)
+                values = ", ".join(f"{checked_value(text, value)} in stage {number}" for number, value in seen)
                 first, *rest = wrapped(f"{text}: {values}", WIDTH, " " * (size + 4))
                 yield f"  {styled(word.ljust(size), style)}  {first.lstrip()}"
                 yield from rest
-
-
-def _checked_value(check: str, value: float | None) -> str:
-    parsed = parse_check(check)
-    if parsed.is_share and value is not None:
-        return f"{value * 100:.3g}%"
-    return latency(value) if parsed.is_time else figure(value)
 
 
 def _findings(summary: Figures) -> Iterator[str]:

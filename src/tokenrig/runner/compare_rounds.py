@@ -60,8 +60,9 @@ class LiveSide:
         """Why no further round can be measured, if none can."""
         name = self.name.upper()
         if end := self.sessions[-1].coordinator.end:
-            code = FAILED if end.reason == "server_died" else NO_ANSWER
-            return code, f"No verdict: the run of {name} ended early ({end.reason.replace('_', ' ')})."
+            if end.reason == "server_died":
+                return FAILED, "No verdict."  # the side's own verdict follows, and says why
+            return NO_ANSWER, f"No verdict: the run of {name} ended early ({end.reason.replace('_', ' ')})."
         if any(stage["valid"] and not stage["requests"]["succeeded"] for stage in sample):
             return FAILED, f"No verdict: a stage of {name} had no success."
         return None

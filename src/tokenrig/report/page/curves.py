@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tokenrig.plan.checks import STATISTICS, Check, parse_check
-from tokenrig.report.figures import figure, latency, load_label
+from tokenrig.report.figures import STOPPED, figure, latency, load_label, stage_mark
 from tokenrig.report.page.frame import Chart, Section, View, color, numbers
 from tokenrig.report.page.runs import LATENCIES, Figures, Shown, offered
 
@@ -24,6 +24,8 @@ def curve_section(runs: list[Shown]) -> Section:
     note = "Each point is a stage, labelled with its load. Lower and further right is better."
     if any(run.passed(n) is False or not s["valid"] for run in runs for n, s in enumerate(run.stages)):
         note += " A cross marks a stage that failed, and a ring an invalid one."
+    if any(stage_mark(run.summary, n) == STOPPED for run in runs for n in range(len(run.stages))):
+        note += " Trials that stopped early are left out, as their figures lack the slowest requests."
     return Section("Latency against throughput", note, [View(charts)] if charts else [])
 
 
@@ -53,6 +55,7 @@ def spans_decades(values: list[float]) -> bool:
 
 def _series(run: Shown, key: str, name: str, speed: str, names: list[str]) -> Chart:
     known = [(n, stage) for n, stage in enumerate(run.stages) if None not in (stage[key][name], stage[speed])]
+    known = [(n, stage) for n, stage in known if stage_mark(run.summary, n) != STOPPED]
     known.sort(key=lambda pair: offered(pair[1]))
     highest = name == names[-1]
     return {

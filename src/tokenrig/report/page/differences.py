@@ -1,6 +1,7 @@
 """A comparison's own sections."""
 
-from tokenrig.report.figures import figure, load_label
+from tokenrig.report.comparison import change, metric_rows
+from tokenrig.report.figures import load_label
 from tokenrig.report.page.frame import Cell, Chart, Section, Table, View
 from tokenrig.report.page.runs import Figures
 from tokenrig.report.page.tables import setting
@@ -11,13 +12,8 @@ _TONES = {"better": "good", "worse": "bad"}
 def difference_sections(comparison: Figures) -> list[Section]:
     charts = [chart for load in comparison["loads"] if (chart := _chart(load))["panels"][0]["series"]]
     rows = [
-        [
-            *map(Cell, (load_label(load["load"]), metric["label"], figure(metric["a"]), figure(metric["b"]))),
-            *map(Cell, (_change(metric["change"]), _interval(metric))),
-            Cell(metric["verdict"] or "", tone=_TONES.get(metric["verdict"], "")),
-        ]
-        for load in comparison["loads"]
-        for metric in load["metrics"]
+        [*map(Cell, cells), Cell(verdict or "", tone=_TONES.get(verdict, ""))]
+        for *cells, verdict in metric_rows(comparison)
     ]
     columns = [("", name) for name in ("Load", "Figure", "A", "B", "Change", "Interval", "Verdict")]
     note = "How B differs from A. "
@@ -32,14 +28,6 @@ def difference_sections(comparison: Figures) -> list[Section]:
     ]
 
 
-def _change(share: float | None) -> str:
-    return "-" if share is None else f"{share:+.1%}"
-
-
-def _interval(metric: Figures) -> str:
-    return " to ".join(map(_change, metric["interval"])) if metric["interval"] else "-"
-
-
 def _chart(load: Figures) -> Chart:
     metrics = [metric for metric in load["metrics"] if metric["change"] is not None]
     series = [
@@ -50,7 +38,7 @@ def _chart(load: Figures) -> Chart:
             "x": [metric["change"] * 100],
             "y": [row],
             "spans": [[end * 100 for end in metric["interval"] or [metric["change"]] * 2]],
-            "hover": [f"{metric['label']}\n{_change(metric['change'])}"],
+            "hover": [f"{metric['label']}\n{change(metric['change'])}"],
         }
         for row, metric in enumerate(metrics)
     ]

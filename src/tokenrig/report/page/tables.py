@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenrig.plan.checks import parse_check
 from tokenrig.report.command import compare_command, hides_secrets, repeat_command
-from tokenrig.report.figures import figure, latency, milliseconds, percent
+from tokenrig.report.figures import check_outcome, figure, milliseconds, percent, stage_mark
 from tokenrig.report.page.frame import Cell, Section, Table
 from tokenrig.report.page.runs import LATENCIES, Figures, Shown
 
@@ -52,10 +52,8 @@ def stage_section(runs: list[Shown]) -> Section:
 
 def _state(run: Shown, index: int) -> Cell:
     stage = run.stages[index]
-    if stage["valid"] and not stage["complete"] and run.passed(index) is False:
-        return Cell("FAIL", "stopped early", "bad")
-    if not (stage["valid"] and stage["complete"]):
-        return Cell("PARTIAL" if stage["valid"] else "INVALID", tone="warn")
+    if mark := stage_mark(run.summary, index):
+        return Cell("FAIL", mark, "bad") if run.passed(index) is False else Cell(mark, tone="warn")
     if not (stage["checks"] or "search" in run.summary):
         return Cell("")
     word, tone = _OUTCOMES[run.passed(index)]
@@ -85,18 +83,17 @@ def check_section(runs: list[Shown]) -> Section:
     texts = list(dict.fromkeys(check["check"] for _, _, stage in _stages(runs) for check in stage["checks"]))
     rows = []
     for run, index, stage in _stages(runs):
-        if cells := {check["check"]: _checked(check) for check in stage["checks"]}:
+        if cells := {check["check"]: _checked(run, index, check) for check in stage["checks"]}:
             diagnosis = Cell((stage.get("diagnosis") or {}).get("text", "-"))
             rows.append([Cell(run.stage_name(index)), *(cells.get(text, Cell("-")) for text in texts), diagnosis])
     columns = [("", name) for name in ("Stage", *texts, "Diagnosis")]
     return Section("Checks", table=Table(columns, rows, words=tuple(range(len(columns)))))
 
 
-def _checked(check: Figures) -> Cell:
-    parsed, value = parse_check(check["check"]), check["value"]
-    shown = latency(value) if parsed.is_time else figure(value)
-    word, tone = _OUTCOMES[check["passed"]]
-    return Cell(f"{word}: {f'{value * 100:.3g}%' if parsed.is_share and value is not None else shown}", tone=tone)
+def _checked(run: Shown, index: int, check: Figures) -> Cell:
+    passed, value = check_outcome(run.summary, index, check)
+    word, tone = _OUTCOMES[passed]
+    return Cell(f"{word}: {value}", tone=tone)
 
 
 def breakdown_sections(runs: list[Shown]) -> Iterator[Section]:
