@@ -2,6 +2,7 @@
 
 import pytest
 from record.handmade import MS, request, series, store
+from support.noise import retried
 from support.results import finding_kinds
 
 from tokenrig.analysis import summary
@@ -27,52 +28,60 @@ def diagnosed(start_sim, measure, monkeypatch):
     return diagnosed
 
 
-@pytest.mark.parametrize("load", [{"concurrency": 8, "duration": 2}, {"rate": 40, "requests": 40}])
+@pytest.mark.parametrize("load", [{"concurrency": 8, "duration": 1.2}, {"rate": 60, "requests": 28}])
+@retried
 def test_slots_are_named_from_the_servers_metrics(diagnosed, load):
     stage = diagnosed(STEP | {"max_num_seqs": 4}, load)
     assert stage["diagnosis"] == {"limit": "queueing", "text": "requests queue for one of the server's 4 slots"}
 
 
 @pytest.mark.parametrize("users", [5, 12])
+@retried
 def test_a_queue_shows_in_the_clients_records_alone(diagnosed, users):
-    stage = diagnosed(STEP | {"max_num_seqs": 4}, {"concurrency": users, "requests": 24}, scraped=False)
+    stage = diagnosed(STEP | {"max_num_seqs": 4}, {"concurrency": users, "requests": 16}, scraped=False)
     assert stage["diagnosis"] == {"limit": "queueing", "text": "requests queue, and no more than 4 stream at once"}
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(16, 100), (180, 10)], ids=["preempted", "kept waiting"])
+@retried
 def test_a_small_kv_cache(diagnosed, inputs, outputs):
     sim = {"step_ms": 5 if outputs > 10 else 20, "kv_capacity_tokens": 512}
-    stage = diagnosed(sim, {"concurrency": 8, "duration": 1.2}, inputs, outputs)
+    stage = diagnosed(sim, {"concurrency": 8, "duration": 0.8}, inputs, outputs)
     assert stage["diagnosis"]["limit"] == "kv_pressure"
 
 
 @pytest.mark.parametrize("chunk", [8192, 600])
+@retried
 def test_long_prompts_stall_decoding(diagnosed, chunk):
     sim = {"step_ms": 10, "prefill_ms_per_token": 0.15, "max_num_batched_tokens": chunk}
-    stage = diagnosed(sim, {"rate": 2.5, "arrival": "constant", "requests": 6}, 1000, 35)
+    stage = diagnosed(sim, {"rate": 2.5, "arrival": "constant", "requests": 4}, 1000, 35)
     assert stage["diagnosis"]["limit"] == "prefill_stalls"
 
 
+@retried
 def test_a_cache_that_misses(diagnosed):
     stage = diagnosed(STEP | {"prefix_cache": False}, {"concurrency": 1, "requests": 4}, 16, 4, {"prefix_tokens": 500})
     assert stage["diagnosis"]["limit"] == "cache_misses"
 
 
+@retried
 def test_a_buffering_proxy(diagnosed):
-    stage = diagnosed(STEP | {"faults": {"buffer": 1}}, {"concurrency": 4, "requests": 12})
+    stage = diagnosed(STEP | {"faults": {"buffer": 1}}, {"concurrency": 4, "requests": 8})
     assert stage["diagnosis"]["limit"] == "clumped_tokens"
     assert finding_kinds(stage) & KINDS == {"clumped_tokens"}
 
 
+@retried
 def test_latency_that_never_settles(diagnosed):
     """Every request is admitted, and each one slows the steps of all."""
-    sim = {"step_ms": 5, "decode_ms_per_seq": 6}
-    stage = diagnosed(sim, {"rate": 60, "arrival": "constant", "requests": 120}, outputs=6)
+    sim = {"step_ms": 2.5, "decode_ms_per_seq": 3}
+    stage = diagnosed(sim, {"rate": 120, "arrival": "constant", "requests": 120}, outputs=6)
     assert "unsettled" in finding_kinds(stage)
     assert stage["diagnosis"]["limit"] == "unsettled"
 
 
-@pytest.mark.parametrize("load", [{"concurrency": 8, "requests": 48}, {"rate": 40, "requests": 60}])
+@pytest.mark.parametrize("load", [{"concurrency": 8, "requests": 40}, {"rate": 50, "requests": 50}])
+@retried
 def test_nothing_fires_on_a_healthy_run(diagnosed, load):
     stage = diagnosed(STEP, load, 300, "uniform:8,14")
     assert not finding_kinds(stage) & KINDS

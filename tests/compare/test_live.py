@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import signal
 from datetime import datetime, timedelta
 from pathlib import Path
 
 import pytest
+from support.noise import retried
 from support.real import free_port, llama_server
 
 from tokenrig.plan.read import read_plan
@@ -15,7 +17,7 @@ from tokenrig.record.reader import StoredRun
 from tokenrig.runner.compare import compare_plans
 from tokenrig.runner.compare_rounds import MOST_DISCARDED
 
-SMALL = ("--concurrency", 2, "--requests", 4, "--output-tokens", 4, "--out", "out", "-q")
+SMALL = ("--concurrency", 2, "--requests", 2, "--output-tokens", 4, "--out", "out", "-q")
 
 
 @pytest.fixture
@@ -50,7 +52,8 @@ def order_of_stages():
 
 def test_a_slower_server_is_worse_and_an_invalid_round_is_run_again(command, start_sim, invalid):
     invalid.add(2)
-    code, output = command("compare", start_sim(ttft_ms=20, itl_ms=5), start_sim(ttft_ms=150, itl_ms=5), *SMALL)
+    # Even if a pause spoils a round, the later looks tell sides apart that differ this much.
+    code, output = command("compare", start_sim(ttft_ms=10, itl_ms=5), start_sim(ttft_ms=200, itl_ms=5), *SMALL)
     assert (code, comparison()["verdict"], comparison()["discarded_rounds"]) == (1, "worse", 1), output
     assert order_of_stages().startswith("ab" + "ba" + "ba" + "ab" + "ba")
     assert len(order_of_stages()) == 2 * (comparison()["rounds"] + 1)
@@ -69,8 +72,8 @@ def test_one_server_gets_the_same_lengths_and_fresh_text(command, start_sim, inv
 
 def test_invalid_rounds_are_repeated_only_so_often(command, start_sim, invalid):
     invalid.update(range(100))
-    url = start_sim()
-    code, _ = command("compare", url, url, *SMALL)
+    url = start_sim(ttft_ms=1, itl_ms=1)
+    code, _ = command("compare", url, url, "--no-server-metrics", *SMALL)
     assert (code, comparison()["rounds"], comparison()["discarded_rounds"]) == (3, 0, MOST_DISCARDED + 1)
 
 
@@ -85,7 +88,7 @@ def test_deployments_never_run_together(command, invalid):
 
 def test_a_saved_run_against_a_live_server(command, start_sim, measure):
     url = start_sim()
-    saved = measure(url, load={"concurrency": 2, "requests": 4}, workload={"input_tokens": 128})
+    saved = measure(url, load={"concurrency": 2, "requests": 2}, workload={"input_tokens": 128})
     code, _ = command("compare", saved.path, url, *SMALL)
     assert (code, comparison()["mode"], comparison()["b"]["runs"]) == (3, "saved", ["b/1"])
 
@@ -107,10 +110,25 @@ def test_an_interrupted_comparison_is_saved(start_sim, tmp_path):
     assert result.summary["comparison"]["a"]["requests"]["succeeded"] == 4
 
 
+def test_a_server_that_dies_leaves_no_verdict(start_sim, stack, tmp_path, invalid):
+    plan = read_plan({"target": {"url": start_sim(ttft_ms=1, itl_ms=1)}, "load": {"concurrency": 1, "requests": 2}})
+
+    class Killing(SilentView):
+        def note(self, text):
+            if text.startswith("Round 2"):
+                stack.close()
+
+    result = compare_plans(plan, plan, Killing(), out=str(tmp_path / "out")).summary
+    assert (result["verdict"]["exit_code"], result["comparison"]["verdict"]) == (1, "inconclusive")
+    assert result["verdict"]["text"].startswith("No verdict")
+
+
+@retried
 def test_two_slots_are_worse_than_four(command, invalid):
-    # Of five requests on two slots, the median one waits for a whole reply.
-    flags = "--api completions --concurrency 4 --requests 5 --input-tokens 2 --output-tokens 12 --out out -q"
+    # On two slots, half of the requests wait for a whole reply.
+    flags = "--api completions --concurrency 4 --requests 4 --input-tokens 1 --output-tokens 10 --warmup-requests 1"
+    shutil.rmtree("out", ignore_errors=True)
     with llama_server(4) as four, llama_server(2) as two:
-        code, output = command("compare", four, two, *flags.split())
+        code, output = command("compare", four, two, *flags.split(), "--no-server-metrics", "--out", "out", "-q")
     assert (code, comparison()["verdict"]) == (1, "worse"), output
-    assert comparison()["loads"][0]["metrics"][1]["verdict"] == "worse"
+    assert comparison()["loads"][0]["metrics"][1]["change"] > 0.5

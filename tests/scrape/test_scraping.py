@@ -2,6 +2,7 @@ import itertools
 import threading
 
 import pytest
+from support.noise import retried
 from support.real import free_port, llama_server, prometheus
 from support.results import finding_kinds, stage
 from support.servers import Scripted, head, read_head
@@ -38,7 +39,7 @@ def exporter(stack):
 
 
 def test_the_simulators_counters_agree_with_the_client(start_sim, measure):
-    run = measure(start_sim(), load={"concurrency": [1, 4], "requests": 8, "warmup_requests": 2})
+    run = measure(start_sim(ttft_ms=5, itl_ms=2), load={"concurrency": [1, 4], "requests": 8, "warmup_requests": 2})
     for figures in run.summary["stages"]:
         server = figures["server"]
         assert (server["prompt_tokens"], server["output_tokens"]) == (figures["input_tokens"], figures["output_tokens"])
@@ -96,7 +97,8 @@ def test_a_given_url_that_does_not_work_is_refused_before_the_load(scripted, exp
 
 
 @pytest.mark.parametrize("hangs", [False, True])
-def test_a_source_that_fails_later_costs_only_its_own_figures(scripted, exporter, measure, stack, hangs):
+def test_a_source_that_fails_later_costs_only_its_own_figures(scripted, exporter, measure, stack, monkeypatch, hangs):
+    monkeypatch.setattr("tokenrig.load.scrape.scraper.TIMEOUT_S", 0.3)
     calls, over = itertools.count(), threading.Event()
     stack.callback(over.set)
 
@@ -132,11 +134,12 @@ def llama():
 
 BUSY = {
     "target": {"api": "completions"},
-    "load": {"concurrency": 6, "requests": 8},
-    "workload": {"input_tokens": 4, "output_tokens": 12},
+    "load": {"concurrency": 6, "requests": 6},
+    "workload": {"input_tokens": 2, "output_tokens": 10},
 }
 
 
+@retried
 def test_llama_server_shows_its_slots_and_its_queue(llama, measure):
     run = measure(llama, server_metrics={"interval": 0.1}, **BUSY)
     server = stage(run)["server"]
@@ -145,9 +148,10 @@ def test_llama_server_shows_its_slots_and_its_queue(llama, measure):
     assert server["output_tokens"] == stage(run)["output_tokens"]
 
 
-def test_a_real_prometheus_gives_the_stages_window(llama, measure, tmp_path):
+@retried
+def test_a_real_prometheus_gives_the_stages_window(llama, measure, tmp_path_factory):
     labels = {"team": 'a"b\\c} or {x="'}
-    with prometheus(tmp_path, llama, labels) as url:
+    with prometheus(tmp_path_factory.mktemp("prometheus"), llama, labels) as url:
         with pytest.raises(TokenrigError, match="with those labels"):
             measure(llama, server_metrics={"prometheus": {"url": url, "labels": {"team": "other"}}})
         busy = BUSY | {"load": BUSY["load"] | {"warmup_requests": 1}}

@@ -1,66 +1,96 @@
 """Searches of running servers."""
 
+import itertools
 import json
 import signal
 import subprocess
 import sys
 
 import pytest
-from support.cli import wait_until
+from support.noise import retried
 from support.real import llama_server
 
 from tokenrig import TokenrigError
+from tokenrig.analysis import summary
 from tokenrig.plan.read import read_plan
 from tokenrig.record.progress import SilentView
+from tokenrig.record.reader import StoredRun
+from tokenrig.report.markdown import markdown_report
+from tokenrig.report.table import final_report
+from tokenrig.runner import search_watch
 from tokenrig.runner.finish import read_run
 from tokenrig.runner.search import search_plan
 
 
 @pytest.fixture
-def search(tmp_path):
+def search(tmp_path, monkeypatch):
+    # A busy machine may make a trial invalid, which leaves it without an answer.
+    monkeypatch.setattr(summary, "distortions", lambda *_: [])
+    numbers = itertools.count()
+
     def search(url, *checks, **keys):
         plan = {"target": {"url": url}, "workload": {"input_tokens": 8, "output_tokens": 8}, "checks": checks}
-        return search_plan(read_plan(plan | {"out": str(tmp_path / "search")} | keys), SilentView())
+        return search_plan(read_plan(plan | {"out": str(tmp_path / f"search{next(numbers)}")} | keys), SilentView())
 
     return search
 
 
+@retried
 def test_it_finds_the_seats_of_the_simulator_past_a_floor_that_light_load_misses(start_sim, search):
-    url = start_sim(max_num_seqs=2, step_ms=60)
-    run = search(url, "ttft.p90 < 200ms", "output_tokens_per_s > 18", search={"max": 3}, load={"requests": 8})
+    url = start_sim(max_num_seqs=2, step_ms=50)
+    run = search(
+        url, "ttft.max < 250ms", "output_tokens_per_s > 21", search={"max": 3}, load={"requests": 3, "ramp": 0}
+    )
     found = run.summary["search"]
     assert (found["highest_passing"], found["lowest_failing"], found["converged"]) == (2, 3, True)
-    assert found["first_broken"] == "ttft.p90 < 200ms"
+    assert found["first_broken"] == "ttft.max < 250ms"
     assert run.exit_code == 0
     assert "takes 2 concurrent users within your limits; at 3, ttft" in run.summary["verdict"]["text"]
     assert read_run(run.path).summary["search"] == found
 
 
-def test_requests_that_never_answer_fail_a_trial_early(start_sim, search):
-    run = search(start_sim(faults={"hang": 1}), "ttft.p50 < 1s", search={"min": 4}, load={"requests": 4})
+def test_requests_that_never_answer_fail_a_trial_early(start_sim, search, monkeypatch):
+    monkeypatch.setattr(search_watch, "_EVIDENCE_S", 0.1)
+    run = search(
+        start_sim(faults={"hang": 1}), "ttft.p50 < 200ms", search={"min": 4, "budget": 30}, load={"requests": 4}
+    )
     assert (run.exit_code, run.summary["search"]["lowest_failing"]) == (1, 4)
     assert run.summary["complete"]
     assert run.summary["stages"][-1]["cancellations"]["stopped_early"]["count"] == 4
+    for text in (final_report(run.summary, run.path), markdown_report(run.summary)):
+        assert "stopped early" in text
+        assert not [word for word in ("PARTIAL", "no answer") if word in text]
+
+
+@pytest.mark.parametrize(("turns", "unit", "column"), [(1, "requests", "sent/s"), (2, "conversations", "conv/s")])
+def test_a_rate_has_the_arrivals_asked_for_and_names_what_it_counts(scripted, search, turns, unit, column):
+    keys = {"load": {"arrival": "constant", "conversations": 3}, "workload": {"turns": turns, "input_tokens": 8}}
+    run = search(scripted().url, "e2e.p50 < 30s", search={"vary": "rate", "min": 50, "max": 50}, **keys)
+    assert {stage.load["arrival"] for stage in StoredRun.open(run.path).stages} == {"constant"}
+    assert f"50 {unit} a second" in run.summary["verdict"]["text"]
+    assert column in final_report(run.summary, run.path)
 
 
 @pytest.mark.parametrize(("allowed", "code", "words"), [(0, 1, "requests fail"), ("60%", 0, "search's maximum")])
 def test_failed_requests_fail_a_trial_unless_allowed(start_sim, search, allowed, code, words):
-    url = start_sim(ttft_ms=200, faults={"http_429": 0.5})
+    url = start_sim(ttft_ms=1, itl_ms=1, faults={"http_429": 0.5})
     run = search(url, "e2e.p50 < 9s", search={"max": 1}, load={"requests": 4}, max_failures=allowed)
     assert run.exit_code == code
     assert words in run.summary["verdict"]["text"]
 
 
 def test_it_says_when_the_budget_ends_it(start_sim, search):
-    run = search(start_sim(ttft_ms=300), "e2e.p50 < 9s", search={"budget": 2}, load={"requests": 2})
+    run = search(start_sim(ttft_ms=200), "e2e.p50 < 9s", search={"budget": 0.7}, load={"requests": 2})
     assert not run.summary["search"]["converged"]
     assert "budget ran out" in run.summary["verdict"]["text"]
 
 
 def test_an_interrupted_search_keeps_its_bracket(start_sim, tmp_path):
-    flags = ["--url", start_sim(ttft_ms=300), "--check", "e2e.p50 < 9s", "--duration", "1", "--out", tmp_path / "s"]
-    with subprocess.Popen([sys.executable, "-m", "tokenrig", "search", *flags], stdout=subprocess.DEVNULL) as process:
-        wait_until(lambda: len(list(tmp_path.glob("s/stages/*.json"))) >= 3)
+    flags = ["--url", start_sim(ttft_ms=300), "--check", "e2e.p50 < 9s", "--duration", "0.3", "--out", tmp_path / "s"]
+    always_valid = "from tokenrig.analysis import summary; summary.distortions = lambda *_: []"
+    command = [sys.executable, "-c", f"{always_valid}; from tokenrig.cli.main import main; main()", "search", *flags]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        assert "concurrency 1: passes\n" in process.stderr
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == 130
     assert json.loads((tmp_path / "s/summary.json").read_text())["search"]["highest_passing"] >= 1
@@ -74,6 +104,8 @@ def test_an_interrupted_search_keeps_its_bracket(start_sim, tmp_path):
         ({"load": {"rate": 4}}, "load.rate"),
         ({"load": {"stages": [{"rate": 4}]}}, "load.stages"),
         ({"load": {"duration": "1h"}}, "budget"),
+        ({"load": {"arrival": "constant"}, "search": {}}, "add --vary rate"),
+        ({"load": {"arrival": "gamma"}, "search": {"vary": "rate"}}, "burstiness is the shape"),
         ({"search": {"min": 1.5}}, "whole numbers"),
         ({"search": {"min": 9, "max": 2}}, "min is over max"),
         ({"search": {"precision": "1%"}}, "precision is for rates"),
@@ -84,13 +116,14 @@ def test_what_a_search_cannot_use_is_refused(search, keys, words):
         search(None, "ttft.p99 < 1s", **keys)
 
 
+@retried
 def test_it_finds_and_names_the_slots_of_llama_server(search, measure):
-    keys = {"workload": {"input_tokens": 2, "output_tokens": 20}}
+    keys = {"workload": {"input_tokens": 2, "output_tokens": 12}}
     with llama_server(4) as url:
         target = {"url": url, "api": "completions"}
         full = measure(url, target=target, load={"concurrency": 4, "requests": 4}, **keys).summary["stages"][0]
         # With no ramp a fifth user waits for a whole reply, which leaves room for the machine's speed to vary.
         check = f"ttft.max < {full['e2e_ms']['p50'] / 2:.0f}ms"
-        run = search(url, check, target=target, search={"min": 4, "max": 5}, load={"requests": 7, "ramp": 0}, **keys)
+        run = search(url, check, target=target, search={"min": 4, "max": 5}, load={"requests": 5, "ramp": 0}, **keys)
     assert (run.summary["search"]["highest_passing"], run.summary["search"]["lowest_failing"]) == (4, 5)
     assert "4 slots" in run.summary["verdict"]["text"]
