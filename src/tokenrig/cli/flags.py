@@ -4,9 +4,11 @@ Values stay text here, so that the plan's schema is the only judge of them.
 """
 
 import json
+import os
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -216,12 +218,12 @@ class PlanCommand(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
         given = {flag: ctx.params.pop(flag.parameter) for flag in self.flags}
         ctx.params["plan"] = plan_from_flags(
-            ctx.params["plan"], {f: v for f, v in given.items() if v not in (None, ())}
+            ctx.params["plan"], {f: v for f, v in given.items() if v not in (None, ())}, self.name == "search"
         )
         return super().invoke(ctx)
 
 
-def plan_from_flags(files: tuple[str, ...], given: dict[Flag, Any]) -> "Plan":
+def plan_from_flags(files: tuple[str, ...], given: dict[Flag, Any], chooses_load: bool = False) -> "Plan":
     from tokenrig.plan.read import read_plan
 
     overrides: dict[str, Any] = {}
@@ -241,4 +243,22 @@ def plan_from_flags(files: tuple[str, ...], given: dict[Flag, Any]) -> "Plan":
         )
     if "deployment.options" in overrides and "deployment.engine" not in overrides and not files:
         raise TokenrigError("--sim-option sets up the simulator; add --sim")
-    return read_plan(files[0] if files else None, overrides, names)
+    return read_plan(_plan_source(files[0], chooses_load) if files else None, overrides, names)
+
+
+def _plan_source(file: str, chooses_load: bool) -> str | dict[str, Any]:
+    """The file, or if it is another tool's config, the plan that it becomes."""
+    from tokenrig.cli.foreign import format_of
+
+    path = Path(os.path.expanduser(file))
+    if not (found := format_of(path)):
+        return file
+    from tokenrig.report.live import NotesView
+
+    data, notes = found.to_run(path)
+    if chooses_load:
+        del data["load"]
+        notes.append("load: is not used, since a search chooses its own")
+    for note in notes:
+        NotesView().note(f"{found.tool} config: {note}")
+    return data

@@ -7,7 +7,7 @@ from tokenrig.errors import TokenrigError
 from tokenrig.plan.values import one_or_many
 
 _LEVELS = ("load.stages", "load.concurrency", "load.rate", "load.speedup")
-_LENGTHS = ("load.requests", "load.conversations", "load.duration")
+_LENGTHS = ("load.requests", "load.conversations", "load.duration", "load.passes")
 _DATA = tuple(f"workload.data.{key}" for key in ("path", "hub", "files", "config", "split", "revision"))
 _SECTIONS = ("target", "deployment", "workload", "load")
 # Merging two of these would give a value that nobody wrote.

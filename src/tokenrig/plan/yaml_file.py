@@ -55,6 +55,10 @@ class Document:
 
 
 def read_document(path: Path) -> Document:
+    return parse_document(read_text(path), str(path))
+
+
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -63,7 +67,7 @@ def read_document(path: Path) -> Document:
         raise TokenrigError(f"{path}: cannot read it ({cause}); give the path of a YAML or JSON file") from None
     if len(raw) > MAX_BYTES:
         raise TokenrigError(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB; is it the right file?")
-    return parse_document(decode_text(raw, str(path)), str(path))
+    return decode_text(raw, str(path))
 
 
 def parse_document(text: str, name: str) -> Document:

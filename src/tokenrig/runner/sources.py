@@ -49,9 +49,19 @@ def open_workload(
             notify=notify,
         )
         source = make_source(plan.workload, context)
-        stages = plan.load.resolved_stages(source.timed)
+        stages = [_counted(stage, source) for stage in plan.load.resolved_stages(source.timed)]
         findings = [Finding(*finding) for finding in context.findings]
         yield OpenWorkload(source, writer, stages, findings + list(_check_times(source, stages)))
+
+
+def _counted(stage: Stage, source: Source) -> Stage:
+    if not stage.passes:
+        return stage
+    if not source.size:
+        raise TokenrigError("load.stages: passes needs a workload with an end; give data, or use conversations")
+    count = min(filter(None, (stage.passes * source.size, stage.conversations)))
+    slots = stage.concurrency and min(stage.concurrency, count)
+    return stage.model_copy(update={"passes": None, "conversations": count, "concurrency": slots})
 
 
 def _most_conversations(plan: Plan) -> int | None:

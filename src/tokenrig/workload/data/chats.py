@@ -62,6 +62,8 @@ def _asks(message: Message) -> bool:
 
 
 def _message(entry: Any, role_by_position: str) -> Message:
+    if isinstance(entry, list) and len(entry) == 1:  # as in VisionArena
+        entry = entry[0]
     if isinstance(entry, str):
         return Message(role_by_position, (entry,))
     if not isinstance(entry, dict):

@@ -1,6 +1,7 @@
 """Rows that each hold a request or a chat. The formats differ in little but their names for things and their units."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -120,9 +121,17 @@ def _turns(fields: dict[str, Any], row: Row, reading: Reading, block_tokens: int
 def _chat(fields: dict[str, Any], row: Row, reading: Reading, live: bool) -> list[Turn]:
     choice = reading.data.turns
     live = choice != "recorded" if choice else live
-    if not (turns := chat_turns(_system(fields) + read_messages(fields["messages"]), live)):
+    messages = _system(fields) + read_messages(fields["messages"])
+    first = next((at for at, message in enumerate(messages) if message.role == "user"), None)
+    if first is not None and (media := _media(fields, reading)):
+        messages[first] = replace(messages[first], parts=(*media, *messages[first].parts))
+    if not (turns := chat_turns(messages, live)):
         reading.note("left out for holding no user message", row.place, "Such a chat has nothing to send.")
     return turns
+
+
+def _media(fields: dict[str, Any], reading: Reading) -> list[Part]:
+    return [attachment(kind, value, reading.file.parent) for kind in _MEDIA for value in listed(fields.get(kind, []))]
 
 
 def _system(fields: dict[str, Any]) -> list[Message]:
@@ -134,8 +143,7 @@ def _prompt(fields: dict[str, Any], row: Row, reading: Reading) -> Turn:
     if texts and texts[0] is row.fields.get("instruction") and isinstance(extra := row.get("input"), str):
         texts.append(extra)  # Alpaca's layout
     parts: list[Part] = [text for text in texts if text.strip()]
-    for kind in _MEDIA:
-        parts += [attachment(kind, value, reading.file.parent) for value in listed(fields.get(kind, []))]
+    parts += _media(fields, reading)
     ids = _ids(fields["token_ids"], "input_ids") if "token_ids" in fields else None
     if not parts and not ids:
         raise BadRow(

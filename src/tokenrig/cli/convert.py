@@ -1,0 +1,55 @@
+"""`tokenrig convert`."""
+
+import os
+import re
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import click
+import yaml
+
+from tokenrig.cli.foreign import FORMATS, format_of
+from tokenrig.cli.output import show
+from tokenrig.errors import TokenrigError
+from tokenrig.plan.yaml_file import parse_document, read_text
+from tokenrig.report.text import clean
+
+_WIDTH = 120
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_mapping(self, tag: str, mapping: Any, flow_style: bool | None = None) -> yaml.MappingNode:
+        node = super().represent_mapping(tag, mapping, flow_style)
+        node.flow_style = node.flow_style and len(str(mapping)) < _WIDTH - 20
+        return node
+
+
+# Plans read these as numbers or words, so text that looks like them needs quotes.
+_Dumper.add_implicit_resolver("!plain", re.compile(r"(?i)([-+]?[0-9.]+(e[-+]?[0-9]+)?|true|false|null)$"), None)
+
+
+@click.command("convert")
+@click.argument("file", type=Path)
+def command(file: Path) -> None:
+    """Print another tool's config as a plan, with comments on whatever differs. Nothing else is opened or contacted.
+
+    \b
+    tokenrig convert inference-perf.yml > plan.yaml
+    """
+    file = Path(os.path.expanduser(file))
+    if not (found := format_of(file)):
+        # A file that cannot be read or parsed has a more useful error of its own.
+        parse_document(read_text(file).replace("${", "$${"), str(file))
+        tools = ", ".join(each.tool for each in FORMATS)
+        raise TokenrigError(f"{file}: is not a config that can be converted; give a regular file written for {tools}")
+    data, notes = found.to_print(file)
+    comments = [f"# Converted from a config for {found.tool}." + " What differs:" * bool(notes)]
+    for note in notes:
+        plain = "".join(letter if letter.isprintable() else " " for letter in clean(note))
+        comments += textwrap.wrap(plain, _WIDTH, initial_indent="# - ", subsequent_indent="#   ")
+    plan = yaml.dump(data, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=_WIDTH)
+    show("\n".join([*comments, plan.rstrip()]))

@@ -1,0 +1,121 @@
+"""`tokenrig compat inference-perf`."""
+
+import argparse
+import contextlib
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NoReturn
+
+from tokenrig.compat.common import exit_status, run_beside, warn
+from tokenrig.compat.inference_perf import reports
+from tokenrig.compat.inference_perf.breakers import Breakers
+from tokenrig.compat.inference_perf.config import Config
+from tokenrig.compat.inference_perf.driver import Driver
+from tokenrig.compat.inference_perf.reading import flag_names, read_config
+from tokenrig.compat.inference_perf.stages import mean_turns
+from tokenrig.compat.inference_perf.translate import translate
+from tokenrig.errors import TokenrigError
+from tokenrig.plan.schema import Plan
+from tokenrig.plan.server_metrics import ServerMetrics
+from tokenrig.report.live import NotesView, PlainView
+
+_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
+# Any other ending exits 0, even with failed requests, an open breaker or Ctrl-C.
+_STATUSES = {"SIGTERM": 143, "SIGHUP": 129, "worker_died": 1, "write_failed": 1}
+_PROMETHEUS_TIMEOUT_S = 5
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        # What follows an equals sign may be a key.
+        raise TokenrigError(f"{re.sub(r'=.*', '', message)[:300]}; see --help")
+
+
+def main(tool: str, args: list[str], strict: bool) -> int:
+    options = _parse(args)
+    try:
+        if options.analyze:
+            reports.analyze(options.analyze, options.unified_analysis_dir)
+            return 0
+        return _benchmark(options, strict)
+    except TokenrigError as error:
+        if strict:
+            raise
+        for line in str(error).split("\n"):
+            warn(f"error: {line}")
+        return 1
+
+
+def _parse(args: list[str]) -> argparse.Namespace:
+    parser = _Parser(
+        prog="tokenrig compat inference-perf",
+        description="Run an inference-perf config, and write its reports.",
+        epilog="Every key of the config is also a flag: --server.base_url URL, --load.stages JSON.",
+    )
+    parser.add_argument("-c", "--config_file", type=Path, metavar="FILE", help="The config.")
+    parser.add_argument("-a", "--analyze", type=Path, nargs="*", metavar="DIR", help="Draw charts from reports.")
+    parser.add_argument("-u", "--unified_analysis_dir", type=Path, metavar="DIR", help="For charts of them all.")
+    parser.add_argument("--log-level", choices=_LEVELS, default="INFO", help="Above INFO, no progress is shown.")
+    for name in flag_names():
+        parser.add_argument(f"--{name}", dest=f".{name}", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+    options, others = parser.parse_known_args(args)
+    if others:
+        flag = re.match(r"--[\w.-]+", others[0])
+        parser.error(f"unknown flag {flag[0]}" if flag else "an argument has no flag; name the config with -c FILE")
+    if options.unified_analysis_dir and not options.analyze:
+        parser.error("-u is for --analyze DIR")
+    return options
+
+
+def _benchmark(options: argparse.Namespace, strict: bool) -> int:
+    flags = {name[1:]: value for name, value in vars(options).items() if name.startswith(".")}
+    config, warnings = read_config(options.config_file, flags)
+    for warning in warnings:
+        warn(warning)
+    translation = translate(config)
+    first_stage = 1 if config.load.sweep else 0
+    breakers = Breakers(config, first_stage)
+    plan = translation.plan({"keep_text": reports.needs_text(config) or breakers.needs_text})
+    for note in translation.notes:
+        warn(note)
+    config.load.base_seed = plan.seed
+    if config.tokenizer and config.tokenizer.token:
+        os.environ["HF_TOKEN"] = config.tokenizer.token
+    verbose = options.log_level in ("DEBUG", "INFO")
+    driver = Driver(config, breakers, mean_turns(translation.data["workload"]), verbose)
+    with _report_folder(config) as folder:
+        run = run_beside(_with_live_prometheus(plan), folder, PlainView() if verbose else NotesView(), driver.run)
+        reports.write_reports(config, run, folder, first_stage)
+    ending = (run.manifest.get("end") or {}).get("reason", "write_failed")
+    no_stage = not config.load.stages and ending == "finished"
+    return exit_status(run, _STATUSES.get(ending, int(no_stage)), strict)
+
+
+@contextlib.contextmanager
+def _report_folder(config: Config) -> Iterator[Path]:
+    if config.storage:
+        local = config.storage.local_storage
+        local.path = local.path.replace("{timestamp}", time.strftime("%Y%m%d-%H%M%S"))
+        yield Path(local.path)
+        return
+    with tempfile.TemporaryDirectory(prefix="tokenrig-") as folder:
+        yield Path(folder)
+    warn("storage is null, so neither the reports nor the run were kept")
+
+
+def _with_live_prometheus(plan: Plan) -> Plan:
+    """inference-perf runs even if its Prometheus is down, and many configs name one that was never started."""
+    if not (prometheus := plan.server_metrics.prometheus):
+        return plan
+    import httpx
+
+    try:
+        httpx.get(prometheus.url, timeout=_PROMETHEUS_TIMEOUT_S, trust_env=False)
+    except (httpx.HTTPError, httpx.InvalidURL):
+        warn("metrics.prometheus.url: does not answer, so the server's own /metrics is read instead")
+        return plan.model_copy(update={"server_metrics": ServerMetrics()})
+    return plan
