@@ -21,6 +21,7 @@ def _option(name: str) -> click.Option:
     if name == "adapters":
         return click.Option([flag, name], multiple=True, metavar="NAME", help=field.description)
     kind = (get_args(field.annotation) or [field.annotation])[0]
+    kind = click.Choice(get_args(kind)) if get_args(kind) else kind
     spelling = f"{flag}/--no-{flag[2:]}" if kind is bool else flag
     return click.Option([spelling], type=kind, default=field.default, show_default=True, help=field.description)
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 Fault = Literal[
     "http_429", "http_500", "http_503", "reset", "truncate", "error_event", "bad_json", "empty",
-    "stall", "hang", "short", "no_usage", "no_done", "echo_prompt", "buffer",
+    "stall", "hang", "short", "no_usage", "no_done", "echo_prompt", "buffer", "skip_transfer", "corrupt_transfer",
 ]  # fmt: skip
 
 _DAY_MS = 86_400_000
@@ -57,6 +57,18 @@ class SimSettings(BaseModel):
         default_factory=dict, description="The share of requests that get each kind of fault."
     )
     stall_ms: float = Field(default=2000.0, ge=0, le=_DAY_MS, description="Length of the pause in a stall fault.")
+    role: Literal["prefill", "decode"] | None = Field(
+        default=None, description="Be one worker of a disaggregated deployment."
+    )
+    transfer: Literal["nixl", "socket"] | None = Field(
+        default=None, description="How a worker moves its KV cache; by default NIXL, if it is installed."
+    )
+    kv_bytes_per_token: int = Field(
+        default=256, ge=1, le=2**22, description="Bytes of KV cache that a prefill worker sends for each prompt token."
+    )
+    kv_lease_ms: float = Field(
+        default=30_000.0, gt=0, le=_DAY_MS, description="How long a prefill worker keeps a KV cache that nobody reads."
+    )
 
     @field_validator("faults")
     @classmethod
