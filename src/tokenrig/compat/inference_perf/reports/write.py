@@ -49,6 +49,14 @@ def write_all(config: Config, run: Run, folder: Path, first_stage: int) -> None:
     print_reports(made)
 
 
+def _saved(config: Config) -> Json:
+    saved = config.public()
+    # inference-perf treats a closed loop's requests as all due in its first second.
+    for stage in saved["load"]["stages"] if config.load.type == "concurrent" else ():
+        stage |= {"rate": float(stage["num_requests"]), "duration": 1}
+    return saved
+
+
 class _Reports:
     def __init__(self, config: Config, run: Run, first_stage: int, path_of: Callable[[str], Path]) -> None:
         self.config, self.run, self.first_stage, self.path_of = config, run, first_stage, path_of
@@ -68,7 +76,7 @@ class _Reports:
             for _ in self._read():
                 pass
         made = dict([*self._lifecycle(), *self._prometheus(), *self._partials(), *self._sessions()])
-        for name, report in (made | {"config.yaml": self.config.public()}).items():
+        for name, report in (made | {"config.yaml": _saved(self.config)}).items():
             self._write(name, report)
         self.notes += findings(self.run.summary, self.first_stage, self.names)
         self._write("validation.json", validation(self.notes, self.names))
