@@ -22,6 +22,7 @@ COMMANDS = {
     "report": "Redo the summary of saved runs, partial ones too, and export them.",
     "convert": "Print another tool's config as a plan.",
     "compat": "Act as inference-perf, vllm bench serve, TensorRT-LLM's client or AIPerf.",
+    "link": "Measure the KV-cache link (NIXL over UCX) and name the transport in use.",
     "sim": "Serve the simulated engine.",
 }
 

@@ -1,0 +1,130 @@
+"""Drives two ends through every environment and size, and gathers the result."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from tokenrig.deploy.link import messages as m
+from tokenrig.deploy.link.end import LocalEnd, effective_env, shown_env
+from tokenrig.deploy.link.findings import findings
+from tokenrig.deploy.link.remote import Address, connected
+from tokenrig.deploy.link.shape import implied_transfer
+from tokenrig.kvlink.nixl import Operation
+from tokenrig.kvlink.protocols import transports
+
+_NOTICE_BYTES = 16
+_End = LocalEnd | m.Channel
+
+
+@dataclass(frozen=True)
+class Trial:
+    operation: Operation
+    sizes: Sequence[int]  # ascending
+    block: int
+    repeats: int
+    timeout: float
+    kv_cache: Mapping[str, Any] | None
+
+
+class _CorruptedError(m.LinkError):
+    pass
+
+
+def measure(
+    trial: Trial, environments: Sequence[Mapping[str, str]], peer: Address | None, notify: Callable[[str], None]
+) -> dict[str, Any]:
+    links: list[dict[str, Any]] = []
+    interrupted = None
+    with ExitStack() as stack:
+        near = stack.enter_context(closing(LocalEnd(environments, trial.timeout)))
+        far: _End = (
+            stack.enter_context(connected(peer, len(environments), trial.timeout))
+            if peer
+            else stack.enter_context(closing(LocalEnd(environments, trial.timeout)))
+        )
+        try:
+            for index, given in enumerate(environments):
+                links.append(_blank(given))
+                notify(f"Measuring {links[-1]['name']} ...")
+                _measure_one(trial, index, near, far, links[-1])
+        except (KeyboardInterrupt, SystemExit) as stop:
+            interrupted = stop.code if isinstance(stop, SystemExit) else 130
+        exit_code = interrupted or _exit_code(links)
+        if isinstance(far, m.Channel) and not interrupted:
+            with suppress(m.LinkError):
+                far.send(m.Finish(int(exit_code)))
+    return {
+        "format": 1,
+        "complete": not interrupted,
+        "memory": "host",
+        "op": trial.operation,
+        "block_bytes": trial.block,
+        "kv_cache": trial.kv_cache,
+        "environments": links,
+        "exit_code": exit_code,
+    }
+
+
+def _exit_code(links: Sequence[Mapping[str, Any]]) -> int:
+    failures = [link["failure"]["kind"] for link in links if link["failure"]]
+    if "corrupted" in failures or any(link["sizes"] for link in links):
+        return 1 if failures else 0
+    return 2
+
+
+def _blank(given: Mapping[str, str]) -> dict[str, Any]:
+    name = " ".join(f"{key}={value}" for key, value in shown_env(given).items()) or "default"
+    unknown = ("peer_env", "same_host", "payload", "active_messages", "interfaces", "kv_transfer", "failure")
+    return {"name": name, "env": shown_env(effective_env(given)), "sizes": [], "findings": [], **dict.fromkeys(unknown)}
+
+
+def _measure_one(trial: Trial, index: int, near: LocalEnd, far: _End, link: dict[str, Any]) -> None:
+    """Fills in `link` as it goes, so that what was measured outlives a failure or a signal."""
+    try:
+        ours, theirs = (m.expect(end.ask(m.Start(index, trial.sizes[-1])), m.Ready) for end in (near, far))
+        link["peer_env"] = theirs.env
+        link["same_host"] = isinstance(far, LocalEnd) or (ours.host and theirs.host and ours.host == theirs.host)
+        for size in trial.sizes:
+            _warm_up, *moves = (_checked_move(trial, size, near, far, theirs) for _ in range(trial.repeats + 1))
+            times = [move.seconds * 1000 for move in moves]
+            spread = {"count": len(times), "min": min(times), "p50": median(times), "max": max(times)}
+            link["sizes"].append({"bytes": size, "gb_per_s": size / median(times) / 1e6, "latency_ms": spread})
+            link["interfaces"] = _interface_shares(moves, size)
+    except m.LinkError as error:
+        link["failure"] = {"kind": "corrupted" if isinstance(error, _CorruptedError) else "error", "seen": str(error)}
+    finally:
+        if link["sizes"]:
+            _conclude(trial, near.log(), link)
+
+
+def _checked_move(trial: Trial, size: int, near: LocalEnd, far: _End, peer: m.Ready) -> m.Moved:
+    source, destination = (far, near) if trial.operation == "read" else (near, far)
+    notice = os.urandom(_NOTICE_BYTES)
+    sent = m.expect(source.ask(m.Fill(size)), m.Checksum)
+    moved = m.expect(near.ask(m.Move(peer, trial.operation, size, trial.block, notice, trial.timeout)), m.Moved)
+    m.expect(far.ask(m.Await(notice, trial.timeout)), m.Done)
+    if m.expect(destination.ask(m.Check(size, trial.block)), m.Checksum) != sent:
+        raise _CorruptedError(f"a {trial.operation} of {size} bytes was corrupted: what arrived is not what was sent")
+    return moved
+
+
+def _interface_shares(moves: Sequence[m.Moved], size: int) -> dict[str, float] | None:
+    """Bytes that each interface counted for a byte of payload. Other traffic only adds, so the least is kept."""
+    counts = [move.interface_bytes for move in moves if move.interface_bytes]
+    if not counts:
+        return None
+    shares = {name: round(min(count.get(name, 0) for count in counts) / size, 2) for name in counts[0]}
+    return {name: share for name, share in shares.items() if share > 0}
+
+
+def _conclude(trial: Trial, log: str, link: dict[str, Any]) -> None:
+    sizes = [each["bytes"] for each in link["sizes"]]
+    lengths = {min(size, trial.block) for size in sizes} | {size % trial.block for size in sizes}
+    link["payload"] = transports(log, trial.operation, lengths - {0}) or None
+    link["active_messages"] = transports(log, "active messages", [_NOTICE_BYTES]) or None
+    link["findings"] = list(findings(link))
+    if trial.kv_cache and not link["failure"]:
+        link["kv_transfer"] = implied_transfer(trial.kv_cache["bytes"], link["sizes"])
