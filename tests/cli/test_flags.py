@@ -61,7 +61,7 @@ def test_sim_options_add_to_the_plans(tmp_path):
         options = plan_of(
             f"{tmp_path}/p.yaml {sim} --sim-option faults.reset=0.2 --sim-option itl_ms=5"
         ).deployment.options
-        assert (options.faults, options.itl_ms) == ({"hang": 0.1, "reset": 0.2}, 5)
+        assert (options["faults"], options["itl_ms"]) == ({"hang": 0.1, "reset": 0.2}, 5)
 
 
 @pytest.mark.parametrize(

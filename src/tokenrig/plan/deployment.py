@@ -1,13 +1,203 @@
-"""A server that tokenrig starts for the run."""
+"""The servers that tokenrig starts for the run."""
 
-from typing import Literal
+import re
+import shlex
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationInfo, field_validator, model_validator
 
-from tokenrig.plan.values import Section
+from tokenrig.plan.keys import KeysLike
+from tokenrig.plan.overrides import merged
+from tokenrig.plan.values import Seconds, Section, Whole, comma_list, one_or_many
 from tokenrig.sim.settings import SimSettings
+
+MAX_WORKERS = 256
+MAX_GPUS = 4096
+
+Engine = Literal["sim", "vllm", "sglang", "trtllm", "llama.cpp", "command"]
+Transfer = Literal["nixl", "ucx", "mpi", "mooncake"]
+
+TRANSFERS: dict[str, tuple[Transfer, ...]] = {
+    "sim": ("nixl",),
+    "vllm": ("nixl", "mooncake"),
+    "sglang": ("nixl", "mooncake"),
+    "trtllm": ("nixl", "ucx", "mpi", "mooncake"),
+    "command": ("nixl", "ucx", "mpi", "mooncake"),
+}
+
+_IDLE_KEYS = {
+    "sim": (("gpus", "devices", "share_gpus"), "the simulator uses no GPU; leave it out"),
+    "llama.cpp": (
+        ("prefill", "decode", "router", "transfer"),
+        "llama.cpp has no disaggregated mode; leave it out, or use vllm, sglang or trtllm",
+    ),
+    "command": (("options",), "engine `command` has no options; write them in command or args"),
+}
+_VARIABLE = r"[A-Za-z_][A-Za-z0-9_]*"
+
+
+def _words(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    try:
+        words = shlex.split(value)
+    except ValueError:
+        raise ValueError("a quote is not closed; close it, or write a list of words") from None
+    if {"|", "||", "&&", "&", ";", ">", ">>", "<", "2>&1"} & set(words):
+        raise ValueError("no shell reads this; for pipes and redirections write sh -c '...'")
+    return words
+
+
+def _starts_with_program(words: list[str]) -> list[str]:
+    if words and (not words[0] or re.match(f"{_VARIABLE}=", words[0])):
+        raise ValueError("the first word must be a program; variables belong under env")
+    return words
+
+
+def _passable(text: str) -> str:
+    if re.search("[\0\ud800-\udfff]", text):
+        raise ValueError("has a character that cannot be passed to a program; remove it")
+    return text
+
+
+def _matching(pattern: str, expected: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"expected {expected}")
+        return text
+
+    return AfterValidator(check)
+
+
+_Text = Annotated[str, Field(max_length=100_000), AfterValidator(_passable)]
+_Words = Annotated[list[_Text], Field(max_length=1000), BeforeValidator(_words, json_schema_input_type=str | list[str])]
+_Wrapper = Annotated[_Words, AfterValidator(_starts_with_program)]
+_Command = Annotated[_Wrapper, Field(min_length=1)]
+_Env = dict[Annotated[str, _matching(_VARIABLE, "a variable's name, such as UCX_TLS")], _Text]
+_Host = Annotated[
+    str,
+    _matching(r"\w[\w.-]{0,252}|[0-9a-fA-F]{0,4}(:[0-9a-fA-F]{0,4}){2,7}", "a host's name or address, with no port"),
+]
+_Device = Annotated[str, _matching(r"[\w/-]{1,100}", "a GPU's index or UUID")]
+_Gpus = Annotated[Whole, Field(ge=0, le=MAX_GPUS)]
+# Of all engines, only the simulator has options that we can check and suggest.
+_Options = Annotated[dict[str, JsonValue], KeysLike(SimSettings)]
+
+
+class Role(Section):
+    """The prefill or the decode workers. What is given here is laid over the deployment's own keys."""
+
+    count: Whole = Field(1, ge=0, le=MAX_WORKERS)
+    options: _Options = Field({})
+    args: _Words = Field([])
+    env: _Env = Field({})
+    command: _Command | None = None
+    gpus: _Gpus | None = None
+    wrapper: _Wrapper | None = None
+    hosts: Annotated[list[_Host], Field(max_length=MAX_WORKERS), BeforeValidator(comma_list)] = Field([])
+
+    @model_validator(mode="after")
+    def _every_host_is_used(self) -> Self:
+        if len(self.hosts) > self.count:
+            raise ValueError(f"{len(self.hosts)} hosts are given, but count is {self.count}; raise count")
+        return self
+
+
+class Router(Section):
+    options: dict[str, JsonValue] = Field({})
+    args: _Words = Field([])
+    env: _Env = Field({})
+    command: _Command | None = None
+    wrapper: _Wrapper | None = None
+    host: _Host | None = None
+
+
+class _SimRole(Section):
+    options: SimSettings
 
 
 class Deployment(Section):
-    engine: Literal["sim"]
-    options: SimSettings = Field(default_factory=SimSettings)
+    engine: Engine
+    model: Annotated[_Text, Field(min_length=1)] | None = None
+    command: _Command | None = None
+    options: _Options = Field({})
+    args: _Words = Field([])
+    env: _Env = Field({})
+    gpus: _Gpus | None = None
+    devices: Annotated[list[_Device], Field(min_length=1, max_length=MAX_GPUS), BeforeValidator(comma_list)] | None = (
+        None
+    )
+    share_gpus: bool = False
+    wrapper: _Wrapper | None = None
+    host: _Host | None = None
+    port: Annotated[Whole, Field(ge=1, le=65535)] | None = None
+    prefill: Role | None = None
+    decode: Role | None = None
+    router: Router | None = None
+    transfer: Transfer | None = None
+    ready_timeout: Seconds = 1800.0
+    stop_timeout: Seconds = 10.0
+    health_path: Annotated[str, _matching(r"/[!-~]{0,500}", "a path such as /health")] = "/health"
+    fatal_logs: Annotated[
+        list[Annotated[str, Field(min_length=1, max_length=1000)]], Field(max_length=100), BeforeValidator(one_or_many)
+    ] = Field([])
+
+    @property
+    def disaggregated(self) -> bool:
+        return self.decode is not None
+
+    @field_validator("options")
+    @classmethod
+    def _sim_options(cls, options: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if info.data.get("engine") != "sim":
+            return options
+        return SimSettings.model_validate(options).model_dump(mode="json", exclude_unset=True)
+
+    @field_validator("prefill", "decode")
+    @classmethod
+    def _sim_role_options(cls, role: Role | None, info: ValidationInfo) -> Role | None:
+        if role and info.data.get("engine") == "sim":
+            _SimRole.model_validate({"options": merged(info.data.get("options", {}), role.options)})
+        return role
+
+    @model_validator(mode="after")
+    def _every_key_works(self) -> Self:
+        idle, reason = _IDLE_KEYS.get(self.engine, ((), ""))
+        sections = {"": self, "prefill.": self.prefill, "decode.": self.decode, "router.": self.router}
+        for prefix, section in sections.items():
+            for key in idle:
+                if getattr(section, key, None):
+                    raise ValueError(f"{prefix}{key} does nothing here: {reason}")
+        if self.engine not in ("sim", "command") and not self.model:
+            raise ValueError(f"engine {self.engine} needs a model; add model")
+        if self.devices and len(set(self.devices)) < len(self.devices):
+            raise ValueError("devices names a GPU twice; to share GPUs, set share_gpus")
+        return self
+
+    @model_validator(mode="after")
+    def _roles_are_complete(self) -> Self:
+        if not (self.prefill and self.decode):
+            for key in ("prefill", "decode", "router", "transfer"):
+                if getattr(self, key):
+                    raise ValueError(
+                        f"{key} is for disaggregated serving; give both prefill and decode, or leave it out"
+                    )
+            return self
+        if not self.decode.count:
+            raise ValueError("decode.count must be at least 1")
+        if not self.prefill.count and self.engine != "trtllm":
+            raise ValueError("prefill.count must be at least 1; only trtllm can run decode workers alone")
+        offered = TRANSFERS[self.engine]
+        if self.transfer and self.transfer not in offered:
+            raise ValueError(f"engine {self.engine} has no {self.transfer} transfer; it offers {', '.join(offered)}")
+        return self
+
+    @model_validator(mode="after")
+    def _commands_are_given(self) -> Self:
+        if self.engine != "command":
+            return self
+        if not self.command and not (self.prefill and self.prefill.command and self.decode and self.decode.command):
+            raise ValueError("engine `command` needs a command, such as `command: ./serve --port {port}`")
+        if self.disaggregated and not (self.router and self.router.command):
+            raise ValueError("engine `command` needs router.command, with {port}, {prefill_urls} and {decode_urls}")
+        return self

@@ -1,12 +1,21 @@
 """Asking the schema what belongs at a place in a plan."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
 from tokenrig.plan.yaml_file import Location
+
+
+@dataclass(frozen=True)
+class KeysLike:
+    """Marks a free mapping whose keys are read and explained as those of this section."""
+
+    section: type[BaseModel]
 
 
 def bare(annotation: Any) -> Any:
@@ -20,8 +29,12 @@ def bare(annotation: Any) -> Any:
 def fields_of(kind: Any) -> dict[str, Any]:
     """A section's keys and their types; nothing for any other type."""
     if get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, BaseModel):
-        return {name: bare(field.annotation) for name, field in kind.model_fields.items()}
+        return {name: _type_of(field) for name, field in kind.model_fields.items()}
     return {}
+
+
+def _type_of(field: FieldInfo) -> Any:
+    return next((mark.section for mark in field.metadata if isinstance(mark, KeysLike)), bare(field.annotation))
 
 
 def type_at(kind: Any, location: Location) -> Any:

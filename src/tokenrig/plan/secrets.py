@@ -1,15 +1,24 @@
 """Keeping keys out of files and logs."""
 
 import base64
+import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from tokenrig.plan.deployment import Deployment
 from tokenrig.plan.schema import Plan
 
 HIDDEN = "<hidden>"
-_SECRET_FIELD = re.compile(r"(^|[-_])(api_?key|key|secret|password|token|authorization|credentials?)$", re.IGNORECASE)
+_SECRET_NAME = "(?:api_?key|key|secret|password|token|authorization|credentials?)"
+_SECRET_FIELD = re.compile(rf"(^|[-_]){_SECRET_NAME}$", re.IGNORECASE)
+# Inside one word of a command: `--api-key=x`, `HF_TOKEN=x`, a script's `--api-key x`, JSON, or a URL's password.
+_SECRET_IN_WORD = re.compile(
+    rf"""(?:(?<![a-z0-9]){_SECRET_NAME}(?:=|": ?(?="))|(?<=[-_]){_SECRET_NAME} +(?!-)|://[^\s/:@]*:(?=[^\s/@]+@))"""
+    r"""["']?((?<=")[^"]+|(?<=')[^']+|(?<=:)[^\s/@]+(?=@)|[^\s"']+)""",
+    re.IGNORECASE,
+)
 _PLAIN_HEADERS = {"accept", "accept-encoding", "anthropic-version", "connection", "content-type", "host", "user-agent"}
 _PLAIN_QUERIES = {"api-version"}
 # Replacing anything shorter wherever it appears would garble messages, and it is no secret.
@@ -29,6 +38,8 @@ def public_url(url: str) -> str:
 def public_plan(plan: Plan) -> dict[str, Any]:
     """The plan as plain data that is safe to store. Any header may be a key, so all but well-known ones are hidden."""
     data: dict[str, Any] = _hide_fields(plan.model_dump(mode="json", exclude_none=True, exclude_defaults=True))
+    if plan.deployment:
+        data["deployment"] = _public_launch(data["deployment"], [])
     target = data.get("target", {})
     for name in ("url", "proxy"):
         if name in target:
@@ -48,6 +59,8 @@ def secrets_of(plan: Plan, *urls: str | None) -> tuple[str, ...]:
     """Every string that `scrub` must remove, longest first: servers and libraries echo them in errors."""
     target = plan.target
     found = set(_secret_values(plan.model_dump(mode="json")))
+    if plan.deployment:
+        found.update(deployment_secrets(plan.deployment))
     for name, value in target.headers.items():
         if name.lower() not in _PLAIN_HEADERS:
             found |= {value, value.rpartition(" ")[2]}
@@ -57,7 +70,50 @@ def secrets_of(plan: Plan, *urls: str | None) -> tuple[str, ...]:
         if parts.username is not None:
             secret = parts.password or parts.username
             found |= {secret, unquote(secret), basic_credentials(url) or ""}
-    return tuple(sorted((secret for secret in found if len(secret) >= _SHORTEST_SECRET), key=len, reverse=True))
+    return _longest_first(found)
+
+
+def deployment_secrets(deployment: Deployment) -> tuple[str, ...]:
+    """Its variables, options and arguments whose names look like keys, also as JSON, YAML and ssh quote them."""
+    found: list[str] = []
+    _public_launch(deployment.model_dump(mode="json"), found)
+    found += [form for secret in found for form in (json.dumps(secret)[1:-1], secret.replace("'", "''"))]
+    for _ in range(2):
+        found += [secret.replace("'", "'\"'\"'") for secret in found]
+    return _longest_first(set(found))
+
+
+def is_secret_name(name: str) -> bool:
+    return _SECRET_FIELD.search(name) is not None
+
+
+def public_words(words: Sequence[str]) -> list[str]:
+    """A command line without the values of flags whose names look like keys."""
+    return list(_public_launch(list(words), []))
+
+
+def _public_launch(data: Any, found: list[str], is_secret: bool = False) -> Any:
+    """Part of a deployment with its secrets hidden. They are added to `found`."""
+    if isinstance(data, Mapping):
+        return {key: _public_launch(value, found, is_secret_name(key)) for key, value in data.items()}
+    if isinstance(data, list):
+        public, follows_key = [], False
+        for item in data:
+            is_flag = isinstance(item, str) and item.startswith("-")
+            public.append(_public_launch(item, found, is_secret or (follows_key and not is_flag)))
+            follows_key = "=" not in item and is_secret_name(item) if is_flag else follows_key
+        return public
+    if is_secret and isinstance(data, str | int) and not isinstance(data, bool):
+        found.append(str(data))
+        return HIDDEN
+    if not isinstance(data, str):
+        return data
+    found += _SECRET_IN_WORD.findall(data)
+    return _SECRET_IN_WORD.sub(lambda match: match[0].removesuffix(match[1]) + HIDDEN, data)
+
+
+def _longest_first(secrets: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted((secret for secret in secrets if len(secret) >= _SHORTEST_SECRET), key=len, reverse=True))
 
 
 def basic_credentials(url: str) -> str | None:
@@ -100,4 +156,4 @@ def _secret_values(data: Any) -> Iterator[str]:
 
 
 def _is_secret(key: str, value: Any) -> bool:
-    return isinstance(value, str) and _SECRET_FIELD.search(key) is not None
+    return isinstance(value, str) and is_secret_name(key)

@@ -1,0 +1,85 @@
+"""Options as command-line flags. Whatever the user wrote takes the place of our default."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tokenrig.deploy.engines.seats import Seat, Site
+from tokenrig.errors import TokenrigError
+from tokenrig.plan.deployment import MAX_GPUS
+from tokenrig.plan.overrides import merged
+
+
+def flag_of(key: str) -> str:
+    dashes = "" if key.startswith("-") else "-" if len(key) == 1 else "--"
+    name, dot, inner = key.partition(".")
+    return dashes + name.replace("_", "-") + dot + inner
+
+
+def flags(site: Site, seat: Seat, defaults: Mapping[str, Any], negates: bool = False) -> list[str]:
+    """The address, our defaults, and the user's options and arguments. With `negates`, false gives `--no-NAME`."""
+    args = site.filled(seat.args, seat)
+    written = {flag_of(word.partition("=")[0]) for word in args if word.startswith("--")}
+    chosen = {flag_of(key): value for key, value in seat.options.items()}
+    for flag in ("--host", "--port"):
+        if flag in written or flag in chosen:
+            raise TokenrigError(f"deployment: tokenrig must know the {flag[2:]}; give it as deployment.{flag[2:]}")
+    ours = {flag: value for flag, value in defaults.items() if not {flag, f"--no-{flag[2:]}"} & written}
+    words = ["--host", seat.host, "--port", str(seat.port)]
+    for flag, value in merged(ours, chosen).items():
+        if value is True:
+            words.append(flag)
+        elif value is False:
+            if (
+                negates
+                and flag not in defaults
+                and flag.startswith("--")
+                and not flag.startswith(("--no-", "--disable"))
+            ):
+                words.append(f"--no-{flag[2:]}")
+        elif value is not None:
+            words += [flag, *map(_word, value if isinstance(value, list) else [value])]
+    return words + args
+
+
+def _word(value: Any) -> str:
+    word = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+    if "\0" in word:
+        raise TokenrigError("deployment: an option has a NUL character, which no program can be given; remove it")
+    return word
+
+
+def value_in(words: Sequence[str], *names: str) -> str | None:
+    """The value of the last of these flags."""
+    found = None
+    for word, following in zip(words, [*words[1:], None], strict=False):
+        name, equals, value = word.partition("=")
+        if name.startswith("-") and flag_of(name) in names:
+            found = value if equals else following
+    return found
+
+
+def whole(value: object, name: str, most: int = MAX_GPUS) -> int:
+    text = str(value)
+    if not (text.isascii() and text.isdigit() and len(text) < 9 and 1 <= int(text) <= most):
+        raise TokenrigError(f"deployment: {name} must be a whole number from 1 to {most}")
+    return int(text)
+
+
+def size_in(words: Sequence[str], *names: str) -> int:
+    """A parallel size; 1 unless it is given."""
+    return whole(value_in(words, *names) or 1, names[0])
+
+
+def port_from(value: object, name: str) -> int:
+    return whole(value, name, 65535)
+
+
+def agreed_transfer(asked: str | None, found: set[str], setting: str) -> str:
+    """The one backend that the workers use. A result must not be labelled with another."""
+    if len(found) > 1:
+        raise TokenrigError(f"deployment: {setting} differs between roles; remove it and set transfer")
+    (used,) = found
+    if asked and used != asked:
+        raise TokenrigError(f"deployment: transfer is {asked}, but {setting} says otherwise; remove one of them")
+    return used

@@ -1,0 +1,79 @@
+"""Everything that rendering needs to know about this machine, so that rendering itself is pure."""
+
+import os
+import random
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from tokenrig.errors import TokenrigError
+
+# Below the ports that the kernel gives to outgoing connections, so that none is taken while a model loads.
+_PORTS = range(15_000, 32_000)
+
+
+@dataclass(frozen=True)
+class Machine:
+    free_ports: Callable[[int], int]  # the first of so many consecutive ports, never the same ones twice
+    gpus: Callable[[], tuple[str, ...]]  # a function, since asking the driver is slow
+    env: Mapping[str, str] = field(repr=False)
+    dry_run: bool = False
+    python: str = sys.executable
+
+
+def this_machine(dry_run: bool = False) -> Machine:
+    """A dry run counts its ports from 8000, so that it prints the same each time."""
+    return Machine(counted_ports(8000) if dry_run else _unused_ports(), _visible_gpus, dict(os.environ), dry_run)
+
+
+def counted_ports(first: int) -> Callable[[int], int]:
+    def take(count: int) -> int:
+        nonlocal first
+        first += count
+        return first - count
+
+    return take
+
+
+def _unused_ports() -> Callable[[int], int]:
+    given: set[int] = set()
+    chance = random.SystemRandom()
+
+    def take(count: int) -> int:
+        for _ in range(200):
+            first = chance.choice(_PORTS)
+            ports = range(first, first + count)
+            if given.isdisjoint(ports) and all(map(_is_free, ports)):
+                given.update(ports)
+                return first
+        raise TokenrigError(f"found no {count} free ports in a row from {_PORTS.start} to {_PORTS.stop}; free some")
+
+    return take
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        try:
+            probe.bind(("127.0.0.1", port))
+        except OSError:
+            return False
+    return True
+
+
+def _visible_gpus() -> tuple[str, ...]:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is not None:
+        return devices_in(listed)
+    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+    try:
+        return tuple(subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.split())
+    except (OSError, subprocess.SubprocessError):
+        return ()
+
+
+def devices_in(listed: str) -> tuple[str, ...]:
+    """The GPUs in a value of CUDA_VISIBLE_DEVICES."""
+    names = (name.strip() for name in listed.split(","))
+    return tuple(name for name in names if name not in ("", "-1", "NoDevFiles"))
