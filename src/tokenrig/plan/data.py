@@ -66,6 +66,7 @@ class Data(Section):
     max_total_tokens: Tokens | None = None
     turns: Literal["all", "first", "recorded"] | None = None
     max_pause: Pause | None = None
+    keep_output_tokens: bool = False
 
     filter: RowFilter | None = None
     live_replies: bool = True

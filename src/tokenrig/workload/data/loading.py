@@ -27,7 +27,8 @@ def load(data: Data, traffic: Traffic, context: Context) -> Source:
     items = in_time(joined(read_items(data, context.seed, notes, context.notify), notes), data, notes)
     if data.shuffle:
         items = shuffled(items, context.seed, notes)
-    measurer = Measurer(data, context, traffic.output_tokens, "output_tokens" in traffic.model_fields_set)
+    overrides = "output_tokens" in traffic.model_fields_set and not data.keep_output_tokens
+    measurer = Measurer(data, context, traffic.output_tokens, overrides)
     try:
         # The name is in every text's key: the same in each run of a plan, and different for each member of a mix.
         name = f"data{zlib.crc32(traffic.model_dump_json().encode()):x}"
