@@ -1,0 +1,1 @@
+"""Judging a run against the history of its case."""

@@ -1,0 +1,144 @@
+"""The gate's rule: is this candidate worse than its history, by more than both the tolerance and the noise?"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import Literal
+
+from tokenrig.analysis.student import t_quantile
+from tokenrig.errors import TokenrigError
+from tokenrig.plan.checks import parse_check
+
+Verdict = Literal["pass", "regressed", "improved", "inconclusive", "rerun", "no_baseline"]
+
+MIN_BASELINE_RUNS = 5
+DEFAULT_MOST_RUNS = 6
+DEFAULT_TOLERANCE = 0.05
+LEVEL_RUNS = 20
+NOISE_RUNS = 50
+
+_CONFIDENCE = 0.99
+_PASS_ERRORS = 1.645  # a pass rules out twice the tolerance, at 95%
+_FEWEST_RUNS_TO_FAIL_EARLY = 3
+_NEIGHBOURS = 4
+_MEDIAN_GAP = 0.954  # between two normal values, in deviations
+_NOISE_EFFICIENCY = 0.8  # of that median, against a standard deviation
+_SPREAD_MARGIN = 3  # a few runs often show a third of their true variance
+_TOKEN_FLOOR_MS = 0.05
+_REQUEST_FLOOR_MS = 1.0
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    higher_is_better: bool
+    tolerance: float = DEFAULT_TOLERANCE
+    floor: float = 0.0  # a smaller change never counts; in the metric's unit
+
+    def log(self, value: float) -> float:
+        # A time can be zero, as when a whole reply comes in one read.
+        return math.log(max(value, self.floor / 10, 1e-300))
+
+    def tolerated(self, baseline: float) -> float:
+        """The change that does not matter, as a share of `baseline`."""
+        return max(self.tolerance, self.floor / baseline)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    baseline: float | None
+    value: float
+    change: float | None  # value / baseline - 1
+    noise: float | None  # the deviation of one run, relative
+    samples: int  # the earlier runs behind the baseline
+
+
+def metric_named(name: str, tolerance: float = DEFAULT_TOLERANCE) -> Metric:
+    """`name` is written as in a check, such as `ttft.p99`."""
+    try:
+        check = parse_check(f"{name} < 1")
+    except ValueError as error:
+        problem = "expected a metric such as ttft.p50" if str(error).startswith("expected") else error
+        raise TokenrigError(f"cannot gate on {name[:60]!r}: {problem}") from None
+    if check.path == ("error_rate",):
+        raise TokenrigError("cannot gate on error_rate, which is mostly zero; use a check such as 'error_rate < 1%'")
+    if not 0 < tolerance < 1:
+        raise TokenrigError(f"the tolerance of {name} must be over 0% and under 100%, such as 5%")
+    if not check.is_time:
+        return Metric(name, True, tolerance)
+    floor = _TOKEN_FLOOR_MS if check.path[0] in ("tpot_ms", "itl_ms") else _REQUEST_FLOOR_MS
+    return Metric(name, False, tolerance, floor)
+
+
+DEFAULT_METRICS = tuple(map(metric_named, ("output_tokens_per_s", "ttft.p50", "tpot.p50")))
+
+
+def judge(metric: Metric, history: Sequence[float], runs: Sequence[float], may_rerun: bool) -> Judgement:
+    """`history` has one value for each earlier sound run, oldest first; `runs` are the candidate's so far."""
+    value = median(runs)
+    if len(history) < MIN_BASELINE_RUNS:
+        return Judgement("no_baseline", None, value, None, None, len(history))
+    level = history[-LEVEL_RUNS:]
+    baseline = median(level)
+    past = [metric.log(earlier) for earlier in history[-NOISE_RUNS:]]
+    noise = noise_of(past)
+    error = _standard_error(noise, len(level), [metric.log(run) for run in runs])
+    verdict = _verdict(metric, baseline, runs, error, significant(error, len(past)), may_rerun)
+    return Judgement(verdict, baseline, value, value / baseline - 1 if baseline else None, noise, len(level))
+
+
+def noise_of(logs: Sequence[float]) -> float:
+    """The deviation of one run, from the gaps between near neighbours, so that outliers and steps hardly count."""
+    gaps = [abs(b - a) for lag in range(1, _NEIGHBOURS + 1) for a, b in zip(logs, logs[lag:], strict=False)]
+    return median(gaps) / _MEDIAN_GAP
+
+
+def median_variance(count: int) -> float:
+    """The variance of the median of `count` values, each of variance 1."""
+    return 1 / count if count < 3 else math.pi / 2 / (count + 1)
+
+
+def significant(error: float, noise_samples: int, confidence: float = _CONFIDENCE) -> float:
+    """The least change that noise does not explain. It grows when few runs have shown what the noise is."""
+    return error * t_quantile(confidence, _NOISE_EFFICIENCY * (noise_samples - 1))
+
+
+def _standard_error(noise: float, baseline_runs: int, logs: Sequence[float]) -> float:
+    """Of the change. Re-runs average out only the noise that shows among them: the rest is the day's or the host's."""
+    mean = math.fsum(logs) / len(logs)
+    spread = math.fsum((log - mean) ** 2 for log in logs) / max(1, len(logs) - 1)
+    within = min(noise**2, _SPREAD_MARGIN * spread)
+    return math.sqrt(noise**2 * (1 + median_variance(baseline_runs)) - within * (1 - median_variance(len(logs))))
+
+
+def _verdict(
+    metric: Metric, baseline: float, runs: Sequence[float], error: float, beyond_noise: float, may_rerun: bool
+) -> Verdict:
+    origin = metric.log(baseline)
+    tolerated = metric.tolerated(math.exp(origin))
+    shift = metric.log(median(runs)) - origin
+    rose, size = shift > 0, abs(shift)
+    worse = rose != metric.higher_is_better
+    limit = log_distance(tolerated, rose)
+    moved: Verdict = "regressed" if worse else "improved"
+    doubt = _PASS_ERRORS * error
+    harm = size if worse else -size
+    harmless = harm + doubt < log_distance(2 * tolerated, not metric.higher_is_better)
+    if may_rerun:
+        if len(runs) >= _FEWEST_RUNS_TO_FAIL_EARLY:
+            nearest = min((metric.log(run) - origin) * (1 if rose else -1) for run in runs)
+            if nearest > limit + beyond_noise:
+                return moved
+        return "pass" if harmless and size < limit / 2 else "rerun"
+    if size > max(limit, beyond_noise):
+        return moved
+    return "pass" if harmless and harm <= limit else "inconclusive"
+
+
+def log_distance(share: float, upward: bool) -> float:
+    """How far a rise or a fall of `share` is, on logs."""
+    if upward:
+        return math.log1p(share)
+    return -math.log1p(-share) if share < 1 else math.inf
