@@ -17,17 +17,19 @@ import socket
 import socketserver
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter
 from fnmatch import fnmatchcase
+from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import httptools
 
-from tokenrig.deploy.sim import simulator
-from tokenrig.sim.settings import SimSettings
+from tokenrig.deploy.supervisor import deployed
+from tokenrig.plan.deployment import Deployment
 
 TOKENRIG = [sys.executable, "-m", "tokenrig"]
 TTFT_MS, ITL_MS = 50, 10
@@ -86,7 +88,8 @@ class _Recorder(socketserver.ThreadingTCPServer):
 @contextlib.contextmanager
 def recorded_server(**settings):
     """The fixed-timing simulator behind a recording relay: `url`, `port` and `take_bodies()`."""
-    with simulator(SimSettings(**{"ttft_ms": TTFT_MS, "itl_ms": ITL_MS} | settings)) as url, _Recorder(url) as server:
+    sim = Deployment(engine="sim", options={"ttft_ms": TTFT_MS, "itl_ms": ITL_MS} | settings)
+    with tempfile.TemporaryDirectory() as logs, deployed(sim, Path(logs), print) as up, _Recorder(up.url) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server
