@@ -4,9 +4,9 @@ import itertools
 import pytest
 from support.cli import Cli
 from support.servers import Proxy, Scripted
+from support.sim import simulator
 
 import tokenrig
-from tokenrig.deploy.sim import simulator
 from tokenrig.sim.settings import SimSettings
 
 

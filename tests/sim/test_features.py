@@ -4,8 +4,8 @@ import json
 
 import httpx
 import pytest
+from support.sim import simulator
 
-from tokenrig.deploy.sim import simulator
 from tokenrig.sim.settings import SimSettings
 from tokenrig.wire.apis import APIS
 from tokenrig.wire.reply import ReplyDecoder

@@ -15,7 +15,7 @@ def setup_of(manifest: Figures, summary: Figures) -> Figures:
     load = plan.get("load", {})
     if plan.get("deployment"):
         # Its addresses have a new port each time.
-        server = {key: value for key, value in server.items() if key not in ("url", "metrics")}
+        server = {key: value for key, value in server.items() if key not in ("url", "metrics", "deployment")}
     stages = [_spelled(stage["load"] | stage["shape"]) for stage in summary["stages"]]
     parts = {
         "model": server.pop("model", None),

@@ -23,6 +23,7 @@ COMMANDS = {
     "convert": "Print another tool's config as a plan.",
     "compat": "Act as inference-perf, vllm bench serve, TensorRT-LLM's client or AIPerf.",
     "link": "Measure the KV-cache link (NIXL over UCX) and name the transport in use.",
+    "up": "Start a deployment and keep it up.",
     "sim": "Serve the simulated engine.",
 }
 

@@ -75,8 +75,9 @@ def compare_plans(
         try:
             played.play()
         except TokenrigError:
-            for name in "ab":
-                shutil.rmtree(folder / name, ignore_errors=True)
+            for side in (live_a, live_b):
+                if not side.plan.deployment:  # one that failed to start has left its logs
+                    shutil.rmtree(folder / side.name, ignore_errors=True)
             raise
         if end := signals.reason():
             played.cut_short = 128 + signal.Signals[end.reason], f"Interrupted by {end.reason}; there is no verdict."

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from tokenrig.deploy.sim import simulator
+from tokenrig.deploy.supervisor import Running
 from tokenrig.errors import TokenrigError
 from tokenrig.load.cache_reset import reset_cache
 from tokenrig.load.clock import Clock, hold_kernel_stamps
@@ -28,6 +28,7 @@ from tokenrig.plan.secrets import public_plan, scrub
 from tokenrig.record.model import WARMUP, Finding, Manifest, RunEnd
 from tokenrig.record.progress import View
 from tokenrig.record.writer import RunWriter
+from tokenrig.runner.deploying import completed, deployed_in, inspect_deployment, rehearse
 from tokenrig.runner.signals import Signals
 from tokenrig.runner.sources import OpenWorkload, open_workload
 from tokenrig.version import __version__
@@ -51,6 +52,7 @@ class Session:
     manifest: Manifest
     coordinator: Coordinator
     scraper: Scraper
+    deployment: Running | None
     summaries: dict[int, dict[str, Any]] = field(default_factory=dict)
 
     @property
@@ -98,10 +100,13 @@ class Session:
 
 
 @contextlib.contextmanager
-def open_session(plan: Plan, view: View, signals: Signals, heaviest: Stage | None = None) -> Iterator[Session]:
+def open_session(
+    plan: Plan, view: View, signals: Signals, heaviest: Stage | None = None, running: Running | None = None
+) -> Iterator[Session]:
     """On leaving, the manifest says how the run ended, and no process is left.
 
-    A caller that chooses its stages as it goes gives the `heaviest` that it may ask for.
+    A caller that chooses its stages as it goes gives the `heaviest` that it may ask for. One that has already
+    started the plan's deployment gives it as `running`, and stops it itself.
     """
     if not (plan.target.url or plan.deployment):
         raise TokenrigError("there is no server to measure; give --url http://HOST:PORT, or --sim for the simulator")
@@ -114,9 +119,18 @@ def open_session(plan: Plan, view: View, signals: Signals, heaviest: Stage | Non
     with contextlib.ExitStack() as stack:
         # The workers start first, and import while the server is being checked.
         crew = stack.enter_context(contextlib.closing(Crew(workers)))
-        url = stack.enter_context(simulator(plan.deployment.options)) if plan.deployment else plan.target.url
-        assert url
-        server = inspect_server(plan, url, salt=salt, notify=view.note)
+        writer = None
+        if plan.deployment and not running:
+            if plan.deployment.engine != "sim":
+                rehearse(sized, workers)
+            writer = stack.enter_context(contextlib.closing(RunWriter.create(plan.out)))
+            running = stack.enter_context(deployed_in(writer, plan, view.note, signals.reason))
+        if running:
+            plan = completed(plan, running, view.note)
+            server = inspect_deployment(plan, running, salt, view.note)
+        else:
+            assert plan.target.url
+            server = inspect_server(plan, plan.target.url, salt=salt, notify=view.note)
         workload = stack.enter_context(
             open_workload(
                 sized,
@@ -135,7 +149,9 @@ def open_session(plan: Plan, view: View, signals: Signals, heaviest: Stage | Non
                 reset_cache(server.route)
             except TokenrigError as error:
                 raise TokenrigError(scrub(str(error), server.secrets)) from None
-        sources = Sources(plan, server.route, server.server.get("software"), server.secrets, named={})
+        processes = running.layout.processes if running else []
+        named = {process.name: process.metrics_url for process in processes if process.metrics_url}
+        sources = Sources(plan, server.route, server.server.get("software"), server.secrets, named)
         stack.callback(sources.close)
         stamps = hold_kernel_stamps() if plan.load.stamps == "auto" else None
         if stamps:
@@ -146,7 +162,10 @@ def open_session(plan: Plan, view: View, signals: Signals, heaviest: Stage | Non
         manifest = _manifest(plan, workload, server, workers, kernel_stamps=bool(stamps))
         if heaviest:
             manifest.stages = []
-        writer = stack.enter_context(contextlib.closing(_create_run(plan, manifest)))
+        if running:
+            manifest.server["deployment"] = running.described()
+        writer = writer or stack.enter_context(contextlib.closing(RunWriter.create(plan.out)))
+        _begin_run(writer, manifest)
         for finding in manifest.findings:
             view.finding(finding)
         for worker in crew.workers:
@@ -164,28 +183,51 @@ def open_session(plan: Plan, view: View, signals: Signals, heaviest: Stage | Non
             )
         vigil = Vigil(server.route, tolerant=plan.max_failures != 0)
         coordinator = Coordinator(
-            crew, Clock(epoch_ns), writer, view, vigil, Reuse(source), server.tokenizer, server.secrets, signals.reason
+            crew,
+            Clock(epoch_ns),
+            writer,
+            view,
+            vigil,
+            Reuse(source),
+            server.tokenizer,
+            server.secrets,
+            lambda: signals.reason() or _crash_end(running),
         )
         coordinator.await_ready()
         manifest.server |= sources.settle()
         with contextlib.suppress(OSError):  # the first stage will meet the same fault, and report it
             writer.write_manifest(manifest)
         scraper = Scraper(sources, plan.server_metrics.interval, coordinator, manifest.findings)
-        yield Session(plan, server.route, source, workload.stages, manifest, coordinator, scraper)
+        yield Session(plan, server.route, source, workload.stages, manifest, coordinator, scraper, running)
+        if running:
+            _account_for_crash(running, coordinator)
         manifest.end = coordinator.end or RunEnd("finished")
         # Without its end, the run reads as killed, which is the nearest truth when nothing can be written.
         with contextlib.suppress(OSError):
             writer.write_last_manifest(manifest)
 
 
-def _create_run(plan: Plan, manifest: Manifest) -> RunWriter:
-    writer = RunWriter.create(plan.out)
+def _crash_end(running: Running | None) -> RunEnd | None:
+    crash = running.crash() if running else None
+    return RunEnd("server_died", crash.partition("\n")[0]) if crash else None
+
+
+def _account_for_crash(running: Running, coordinator: Coordinator) -> None:
+    """A crash says more than the failed requests that came of it, and counts even if it came with the last reply."""
+    if coordinator.end and coordinator.end.reason != "server_died":
+        return
+    if crash := running.crash_behind_error() if coordinator.end else running.crash():
+        coordinator.end = _crash_end(running)
+        for line in crash.split("\n"):
+            coordinator.view.note(line)
+
+
+def _begin_run(writer: RunWriter, manifest: Manifest) -> None:
     try:
         writer.write_manifest(manifest)
     except OSError as error:
         writer.discard()
         raise TokenrigError(f"cannot write to {writer.path}: {error.strerror}; give --out another folder") from None
-    return writer
 
 
 def _manifest(plan: Plan, workload: OpenWorkload, server: Inspection, workers: int, kernel_stamps: bool) -> Manifest:

@@ -7,10 +7,10 @@ import yaml
 from click.testing import CliRunner
 from support.inference_perf import run_config, stand_in, word_tokenizer, write
 from support.real import corpus
+from support.sim import simulator
 
 from tokenrig.cli.convert import command as convert
 from tokenrig.compat.inference_perf.document import PLACEHOLDER, read_filled
-from tokenrig.deploy.sim import simulator
 from tokenrig.plan.read import read_plan
 from tokenrig.sim.settings import SimSettings
 

@@ -1,0 +1,192 @@
+"""The parent of one deployed process. It keeps the log, reports trouble, and ends the whole tree when told to.
+
+It is told by SIGTERM or by the end of its standard input, which also comes when tokenrig is killed. Its orders are one
+line of JSON on that input, and its reports are lines of JSON on its output. It runs as a script, on the standard
+library alone, so that it starts at once and stays small.
+"""
+
+import ctypes
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_LONGEST_LINE = 64 * 1024
+# A process inside a driver call may outlast even SIGKILL.
+KILL_PATIENCE_S = 10.0
+
+
+def descendants(ancestor: int) -> dict[int, str]:
+    """The program's name for each process below `ancestor`, by id. Empty where there is no /proc."""
+    children: dict[int, list[tuple[int, str]]] = {}
+    with suppress(OSError):
+        for entry in filter(str.isdecimal, os.listdir("/proc")):
+            with suppress(OSError, IndexError), open(f"/proc/{entry}/stat", errors="replace") as stat:
+                name, _, rest = stat.read().partition("(")[2].rpartition(")")
+                children.setdefault(int(rest.split()[1]), []).append((int(entry), name))
+    found, parents = {}, [ancestor]
+    while parents:
+        for pid, name in children.pop(parents.pop(), ()):
+            found[pid] = name
+            parents.append(pid)
+    return found
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def _report(kind: str, value: object) -> None:
+    with suppress(OSError):
+        os.write(1, json.dumps([kind, value]).encode() + b"\n")
+
+
+def _encoded(texts: Iterable[str]) -> list[bytes]:
+    return [os.fsencode(text) for text in texts]
+
+
+class _Log:
+    """Takes output in whole lines, so that no secret or fatal phrase is missed for being split between two reads."""
+
+    def __init__(self, path: str, secrets: list[str], hidden: str, fatal: list[tuple[str, list[str]]]) -> None:
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self._secrets, self._hidden = _encoded(secrets), hidden.encode()
+        self._fatal = [(os.fsencode(phrase), _encoded(excuses)) for phrase, excuses in fatal]
+        self._overlap = max(map(len, [*self._secrets, *(phrase for phrase, _ in self._fatal)]), default=0)
+        self._pending = b""
+
+    def scrubbed(self, data: bytes) -> bytes:
+        for secret in self._secrets:
+            data = data.replace(secret, self._hidden)
+        return data
+
+    def add(self, data: bytes) -> None:
+        data = self._pending + data
+        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        if len(data) - end > _LONGEST_LINE + self._overlap:
+            data = self.scrubbed(data)
+            end = max(0, len(data) - self._overlap)
+        self._pending = data[end:]
+        self._write(data[:end])
+
+    def flush(self) -> None:
+        self._write(self._pending)
+        self._pending = b""
+
+    def _write(self, data: bytes) -> None:
+        data = self.scrubbed(data)
+        with suppress(OSError):  # a full disk must not stop the server
+            os.write(self._file, data)
+        if suspects := [(phrase, excuses) for phrase, excuses in self._fatal if phrase in data]:
+            for line in data.splitlines():
+                for phrase, excuses in suspects:
+                    if phrase in line and not any(excuse in line for excuse in excuses):
+                        self._fatal = []
+                        _report("fatal", line[max(0, line.find(phrase) - 200) :][:600].decode(errors="replace"))
+                        return
+
+
+class _Tree:
+    def __init__(self, command: list[str], env: dict[str, str], log: _Log) -> None:
+        self._log = log
+        self._output, inlet = os.pipe()  # we keep the inlet too, so that the output never reads as ended
+        os.set_blocking(self._output, False)
+        self._child = subprocess.Popen(
+            command,
+            env=os.environ | env,
+            stdin=subprocess.DEVNULL,
+            stdout=inlet,
+            stderr=inlet,
+            process_group=0,
+            preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+        )
+
+    def wait(self, also: list[int], seconds: float | None) -> list[int]:
+        ready: list[int] = select.select([self._output, *also], [], [], seconds)[0]
+        self._copy_output()
+        return ready
+
+    def reap(self) -> bool:
+        """Returns whether any child is left. Orphans become our children, so none means that the tree is gone."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if not pid:
+                return True
+            if pid == self._child.pid:
+                self._child.returncode = os.waitstatus_to_exitcode(status)
+                self._copy_output()
+                self._log.flush()
+                _report("exit", self._child.returncode)
+
+    def end(self, patience_s: float) -> None:
+        self._signal(signal.SIGTERM, signal.SIGCONT)
+        kill_at = time.monotonic() + patience_s
+        while self.reap() and (now := time.monotonic()) < kill_at + KILL_PATIENCE_S:
+            if now >= kill_at:
+                self._signal(signal.SIGKILL)
+            self.wait([], 0.01)
+        self._signal(signal.SIGKILL)
+        self._copy_output()
+        self._log.flush()
+        if left := list(descendants(os.getpid())):
+            _report("left", left)
+
+    def _signal(self, *numbers: int) -> None:
+        targets = list(descendants(os.getpid())) if sys.platform == "linux" else [-self._child.pid]
+        for number in numbers:
+            for target in targets:
+                with suppress(OSError):
+                    os.kill(target, number)
+
+    def _copy_output(self) -> None:
+        with suppress(BlockingIOError):
+            self._log.add(os.read(self._output, 1 << 20))
+
+
+def _guard(tree: _Tree, signalled: int) -> None:
+    while 0 not in (ready := tree.wait([0, signalled], None)):
+        if signalled in ready and set(os.read(signalled, 4096)) != {signal.SIGCHLD}:
+            return
+        tree.reap()
+
+
+def main() -> None:
+    signalled, waker = os.pipe()
+    os.set_blocking(waker, False)
+    signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    orders = json.loads(sys.stdin.buffer.readline())
+    log = _Log(orders["log"], orders["secrets"], orders["hidden"], orders["fatal"])
+    try:
+        tree = _Tree(orders["command"], orders["env"], log)
+    except (OSError, ValueError) as error:
+        _report("unstarted", getattr(error, "strerror", None) or str(error))
+    else:
+        try:
+            _guard(tree, signalled)
+        finally:
+            tree.end(orders["stop_timeout"])
+    # The engine needed its config files as they were; the copies that stay must hold no secret.
+    for path in orders["private_files"]:
+        with suppress(OSError), open(path, "r+b") as file:
+            content = log.scrubbed(file.read())
+            file.seek(0)
+            file.write(content)
+            file.truncate()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""Whether a port is free, whether a server is healthy, and whether the one that answers is ours."""
+
+import errno
+import http.client
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from urllib.parse import urlsplit
+
+from tokenrig.deploy.guardian import descendants
+from tokenrig.deploy.layout import Process
+
+_HEALTH_TIMEOUT_S = 5.0
+_CONNECT_TIMEOUT_S = 1.0
+_LISTENING = "0A"
+# These have a daemon start the server, which then listens outside our tree.
+_DELEGATES = {"docker", "docker-compose", "podman", "nerdctl", "ctr", "kubectl", "srun", "ssh", "systemd-run"}
+
+
+def taken_port(process: Process) -> int | None:
+    host = urlsplit(process.url).hostname or ""
+    return next((port for port in process.ports if (_is_bound if process.local else _accepts)(host, port)), None)
+
+
+def _is_bound(host: str, port: int) -> bool:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        return error.errno == errno.EADDRINUSE
+    return False
+
+
+def _accepts(host: str, port: int) -> bool:
+    with suppress(OSError, UnicodeError), socket.create_connection((host, port), _CONNECT_TIMEOUT_S):
+        return True
+    return False
+
+
+def why_unhealthy(url: str) -> str | None:
+    parts = urlsplit(url)
+    try:
+        with closing(http.client.HTTPConnection(parts.netloc, timeout=_HEALTH_TIMEOUT_S)) as connection:
+            connection.request("GET", parts._replace(scheme="", netloc="").geturl() or "/")
+            status = connection.getresponse().status
+    except OSError as error:
+        return (error.strerror or "no reply").lower()
+    except (http.client.HTTPException, ValueError):
+        return "no HTTP reply"
+    return None if 200 <= status < 300 else f"HTTP {status}"
+
+
+def is_foreign(process: Process, guardian: int) -> bool:
+    """Whether a program that we did not start is known to listen at the process's URL."""
+    if not process.local or not (listeners := set(_listeners(process.url))):
+        return False
+    tree = descendants(guardian)
+    if _DELEGATES & set(tree.values()):
+        return False
+    for pid in tree:
+        try:
+            for descriptor in os.listdir(f"/proc/{pid}/fd"):
+                with suppress(FileNotFoundError):
+                    listeners.discard(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
+        except PermissionError:  # it changed its user, or has just ended
+            return False
+        except OSError:
+            continue
+    return bool(listeners)
+
+
+def _listeners(url: str) -> Iterator[str]:
+    parts = urlsplit(url)
+    for table, family in (("tcp", socket.AF_INET), ("tcp6", socket.AF_INET6)):
+        with suppress(OSError), open(f"/proc/net/{table}") as rows:
+            ours = {found[4][0] for found in socket.getaddrinfo(parts.hostname, None)} | {"0.0.0.0", "::"}
+            next(rows, None)
+            for fields in map(str.split, rows):
+                if fields[3] != _LISTENING:  # listeners come first, and the rest can be very long
+                    break
+                address, port = fields[1].split(":")
+                packed = b"".join(struct.pack("=I", int(address[at : at + 8], 16)) for at in range(0, len(address), 8))
+                if int(port, 16) == parts.port and socket.inet_ntop(family, packed) in ours:
+                    yield f"socket:[{fields[9]}]"

@@ -1,0 +1,213 @@
+"""Starting a deployment in order, watching it, and stopping it."""
+
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from tokenrig.deploy import logs
+from tokenrig.deploy.engines import render
+from tokenrig.deploy.guarded import Guarded
+from tokenrig.deploy.layout import Layout, Process
+from tokenrig.deploy.machine import this_machine
+from tokenrig.deploy.readiness import is_foreign, taken_port, why_unhealthy
+from tokenrig.errors import TokenrigError
+from tokenrig.plan.deployment import Deployment
+from tokenrig.plan.secrets import HIDDEN, is_secret_name, public_words, scrub
+
+LOGS = "logs"  # the folder's name in a run directory
+
+Notify = Callable[[str], None]
+
+_NOTE_EVERY_S = 15.0
+# A client may see a connection close a moment before the guardian sees the exit.
+_CRASH_NEWS_S = 0.5
+_SECRET_VARIABLE = re.compile(r"(^|_)(API_?KEY|ACCESS_KEY|SECRET|PASSWORD|TOKEN)$")
+_SHORTEST_INHERITED_SECRET = 8
+
+
+class DeploymentFailed(TokenrigError):
+    """The first line says what happened and where the log is; any others are from that log."""
+
+
+class Running:
+    def __init__(
+        self,
+        deployment: Deployment,
+        layout: Layout,
+        folder: Path,
+        secrets: tuple[str, ...],
+        notify: Notify,
+        interrupted: Callable[[], object],
+    ) -> None:
+        self.deployment, self.layout, self.folder = deployment, layout, folder
+        self.url = layout.url
+        inherited = (
+            value
+            for name, value in os.environ.items()
+            if _SECRET_VARIABLE.search(name) and len(value) >= _SHORTEST_INHERITED_SECRET
+        )
+        self.secrets = tuple(sorted({*secrets, *layout.secrets, *inherited}, key=len, reverse=True))
+        self._notify, self._interrupted = notify, interrupted
+        self._started: list[Guarded] = []
+        self._trouble: list[str] = []  # the first is the cause; the rest follow from it
+        self._troubled = threading.Event()
+        self._stopping = False
+
+    def crash(self, wait_s: float | None = 0) -> str | None:
+        """What went wrong, if anything has: one line, then lines from the log."""
+        return self._trouble[0] if self._troubled.wait(wait_s) else None
+
+    def crash_behind_error(self) -> str | None:
+        """For a caller whose request has just failed."""
+        return self.crash(_CRASH_NEWS_S)
+
+    def described(self) -> dict[str, Any]:
+        """For the manifest."""
+        return {
+            "engine": self.deployment.engine,
+            "transfer": self.layout.transfer,
+            "processes": [
+                {
+                    "name": process.name,
+                    "role": process.role,
+                    "command": public_words([scrub(word, self.secrets) for word in process.command]),
+                    "env": {
+                        name: HIDDEN if is_secret_name(name) else scrub(value, self.secrets)
+                        for name, value in process.env.items()
+                    },
+                    "gpus": list(process.gpus),
+                }
+                for process in self.layout.processes
+            ],
+        }
+
+    @contextmanager
+    def first_requests(self) -> Iterator[None]:
+        """Around the requests that prove it ready. They cannot outlast a crash or the ready timeout."""
+        front = self._started[-1]
+        try:
+            with self._waiting({front: "it is healthy, but has not answered a request"}):
+                yield
+        except DeploymentFailed:
+            raise
+        except TokenrigError as error:
+            if crash := self.crash_behind_error():
+                raise DeploymentFailed(crash) from None
+            if self.deployment.engine == "sim":
+                raise
+            raise DeploymentFailed(front.explain(f"is healthy, but its check failed: {error}")) from None
+
+    def start(self) -> None:
+        processes = self.layout.processes
+        for process in processes:
+            if port := taken_port(process):
+                raise TokenrigError(
+                    f"port {port} on {urlsplit(process.url).hostname}, which {process.name} needs, is already in use; "
+                    "stop what holds it, or change deployment.port"
+                )
+        if self.deployment.engine != "sim":
+            self._notify(f"Starting {', '.join(process.name for process in processes)}; logs are in {self.folder}")
+        for is_router in (False, True):
+            if group := [process for process in processes if (process.role == "router") == is_router]:
+                self._await_health([self._launch(process) for process in group])
+
+    def stop(self) -> None:
+        self._begin_stop()
+        for each in self._started:
+            each.finish_stop()
+            if each.left:
+                ids = ", ".join(map(str, each.left))
+                self._notify(f"SIGKILL did not end every process of {each.process.name}; still there: {ids}")
+
+    def _begin_stop(self) -> None:
+        self._stopping = True
+        for each in self._started:
+            each.begin_stop()
+
+    def _fail(self, message: str) -> None:
+        if not self._stopping:
+            self._trouble.append(scrub(message, self.secrets))
+            self._troubled.set()
+
+    def _launch(self, process: Process) -> Guarded:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._started.append(Guarded(process, self.deployment, self.folder, self.secrets, self._fail))
+        except OSError as error:
+            raise TokenrigError(f"cannot start {process.name} in {self.folder}: {error.strerror}") from None
+        return self._started[-1]
+
+    def _await_health(self, group: list[Guarded]) -> None:
+        began = time.monotonic()
+        pending = dict.fromkeys(group, "no reply to its health check")
+        with self._waiting(pending):
+            while pending and not self.crash(min(0.5, 0.01 + (time.monotonic() - began) / 100)):
+                for each in list(pending):
+                    url = each.process.health_url
+                    if cause := why_unhealthy(url):
+                        fix = "; set deployment.health_path" if cause in ("HTTP 404", "HTTP 405") else ""
+                        pending[each] = f"{url}: {cause}{fix}"
+                        continue
+                    if is_foreign(each.process, each.guardian.pid):
+                        port = urlsplit(each.process.url).port
+                        self._fail(each.explain(f"does not hold port {port}: another program answers there"))
+                    del pending[each]
+
+    @contextmanager
+    def _waiting(self, pending: dict[Guarded, str]) -> Iterator[None]:
+        """`pending` says why each is not ready yet. Trouble stops the deployment, which frees a blocked caller."""
+        done = threading.Event()
+        watcher = threading.Thread(target=self._watch, args=(pending, done), daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watcher.join()
+        if crash := self.crash():
+            raise DeploymentFailed(crash)
+
+    def _watch(self, pending: dict[Guarded, str], done: threading.Event) -> None:
+        began, limit, note_at = time.monotonic(), self.deployment.ready_timeout, _NOTE_EVERY_S
+        while not done.wait(0.05) and (late := list(pending.copy().items())):
+            first, cause = late[0]
+            waited = time.monotonic() - began
+            if self._interrupted():
+                self._fail(f"{first.process.name} was interrupted while it started")
+            elif waited > limit:
+                fix = "if it needs longer, raise deployment.ready_timeout"
+                self._fail(first.explain(f"was not ready after {limit:g} s ({cause}); {fix}"))
+            elif waited > note_at:
+                note_at += max(_NOTE_EVERY_S, waited / 10)
+                names = ", ".join(each.process.name for each, _ in late)
+                latest = "".join(logs.recent_lines(first.log)[-1:]).strip()[:120] or cause
+                self._notify(f"Waiting for {names} ({waited:.0f} of at most {limit:g} s): {latest}")
+            if self.crash():
+                self._begin_stop()
+                return
+
+
+@contextmanager
+def deployed(
+    deployment: Deployment,
+    folder: Path,
+    notify: Notify,
+    secrets: tuple[str, ...] = (),
+    interrupted: Callable[[], object] = lambda: False,
+) -> Iterator[Running]:
+    """Yields once every process is healthy; on leaving, none is left. Logs and config files go into `folder`."""
+    layout = render(deployment, folder.absolute(), this_machine())
+    running = Running(deployment, layout, folder, secrets, notify, interrupted)
+    for note in layout.notes:
+        notify(scrub(note, running.secrets))
+    try:
+        running.start()
+        yield running
+    finally:
+        running.stop()
