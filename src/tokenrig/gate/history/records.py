@@ -1,0 +1,150 @@
+"""What a history holds. A record is one line of JSON, the same in the database and in an export."""
+
+import hashlib
+import json
+import math
+import uuid
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from fnmatch import fnmatchcase
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+FORMAT = 1
+
+EntryVerdict = Literal["pass", "improved", "seeded", "no_baseline", "regressed", "inconclusive"]
+
+_DEEPEST = 64
+_Id = Annotated[str, Meta(min_length=1, max_length=200)]
+_Time = Annotated[datetime, Meta(tz=True)]
+_Value = Annotated[float, Meta(ge=0, le=1e18)]
+_Ratio = Annotated[float, Meta(ge=1e-6, le=1e6)]
+
+
+class CaseKey(Struct, frozen=True, forbid_unknown_fields=True):
+    """Runs are comparable when all of this is equal."""
+
+    name: str
+    hardware: str
+    model: str
+    workload: dict[str, Any]
+    load: dict[str, Any]
+    simulated: bool
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    @property
+    def id(self) -> str:
+        """Part of the format: stored runs are found by it."""
+        text = json.dumps(_plain(msgspec.structs.astuple(self)), sort_keys=True, separators=(",", ":"))
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    @property
+    def load_text(self) -> str:
+        return ", ".join(f"{name} {value}" for name, value in sorted(self.load.items()) if value is not None)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} [{self.load_text}]" if self.load_text else self.name
+
+    def matches(self, pattern: str) -> bool:
+        return pattern in (self.name, self.label, self.id) or fnmatchcase(self.name, pattern)
+
+
+class _Record(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    format: int = FORMAT
+    id: _Id = field(default_factory=lambda: uuid.uuid4().hex)
+    at: _Time = field(default_factory=lambda: datetime.now(UTC))
+    key: CaseKey
+
+
+class Entry(_Record, frozen=True, kw_only=True, tag="run"):
+    """One judged stage of one case."""
+
+    verdict: EntryVerdict
+    metrics: dict[str, _Value]
+    commit: str | None = None
+    branch: str | None = None
+    server_options: dict[str, Any] = {}
+    server_metrics: dict[str, Any] = {}
+    run: str | None = None  # its folder
+
+    @property
+    def simulated(self) -> bool:
+        return self.key.simulated
+
+    @property
+    def sound(self) -> bool:
+        return self.verdict not in ("regressed", "inconclusive")
+
+
+class Accept(_Record, frozen=True, kw_only=True, tag="accept"):
+    """Ends a baseline. The next is `runs`, whatever their verdicts were, and the sound runs after `at`."""
+
+    reason: str
+    runs: list[str]
+    scatter: dict[str, list[_Ratio]] = {}  # the old baseline's last values, over their median
+
+
+Record = Entry | Accept
+
+
+class _Stamp(Struct):
+    format: int
+    id: str
+    at: str
+
+
+def case_key(
+    name: str,
+    hardware: str,
+    model: str | None,
+    workload: Mapping[str, Any],
+    load: Mapping[str, Any],
+    *,
+    simulated: bool,
+) -> CaseKey:
+    return CaseKey(_plain(name), _plain(hardware), _plain(model or ""), _plain(workload), _plain(load), simulated)
+
+
+def encode(record: Record) -> str:
+    """Equal records give equal text."""
+    fields = {"type": record.__struct_config__.tag, **msgspec.structs.asdict(record)}
+    fields["at"] = record.at.astimezone(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+    fields["key"] = msgspec.structs.asdict(record.key)
+    return json.dumps({name: _plain(value) for name, value in fields.items()}, separators=(",", ":"))
+
+
+def decode(line: str | bytes) -> Record:
+    """Raises ValueError, with the cause."""
+    try:
+        if (found := msgspec.json.decode(line, type=_Stamp).format) != FORMAT:
+            raise ValueError(f"it has format {found}, and this tokenrig reads format {FORMAT}")
+        record: Record = _DECODER.decode(line)
+        _plain(msgspec.to_builtins(record))
+        return msgspec.structs.replace(record, at=record.at.astimezone(UTC))
+    except (msgspec.DecodeError, OverflowError) as error:
+        raise ValueError(str(error)) from None
+    except RecursionError:
+        raise ValueError(f"it is nested more than {_DEEPEST} deep") from None
+
+
+_DECODER: msgspec.json.Decoder[Record] = msgspec.json.Decoder(Record)
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    """As JSON holds it, in one spelling: sorted keys, and 8 for 8.0."""
+    if depth > _DEEPEST:
+        raise RecursionError
+    if isinstance(value, Mapping):
+        return {_plain(str(key)): _plain(value[key], depth + 1) for key in sorted(value, key=str)}
+    if isinstance(value, list | tuple):
+        return [_plain(each, depth + 1) for each in value]
+    if isinstance(value, float):
+        return None if not math.isfinite(value) else int(value) if value.is_integer() and abs(value) < 2**53 else value
+    if value is None or isinstance(value, int):
+        return value
+    return str(value).encode(errors="replace").decode()
