@@ -97,11 +97,14 @@ def _public_launch(data: Any, found: list[str], is_secret: bool = False) -> Any:
     if isinstance(data, Mapping):
         return {key: _public_launch(value, found, is_secret_name(key)) for key, value in data.items()}
     if isinstance(data, list):
-        public, follows_key = [], False
+        public, flag = [], ""
         for item in data:
             is_flag = isinstance(item, str) and item.startswith("-")
-            public.append(_public_launch(item, found, is_secret or (follows_key and not is_flag)))
-            follows_key = "=" not in item and is_secret_name(item) if is_flag else follows_key
+            public.append(_public_launch(item, found, is_secret or (is_secret_name(flag) and not is_flag)))
+            if is_flag:
+                flag = "" if "=" in item else item
+            elif flag != "--api-key":  # the one that takes several values
+                flag = ""
         return public
     if is_secret and isinstance(data, str | int) and not isinstance(data, bool):
         found.append(str(data))
