@@ -17,19 +17,14 @@ import socket
 import socketserver
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections import Counter
 from fnmatch import fnmatchcase
-from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import httptools
-
-from tokenrig.deploy.supervisor import deployed
-from tokenrig.plan.deployment import Deployment
 
 TOKENRIG = [sys.executable, "-m", "tokenrig"]
 TTFT_MS, ITL_MS = 50, 10
@@ -88,8 +83,12 @@ class _Recorder(socketserver.ThreadingTCPServer):
 @contextlib.contextmanager
 def recorded_server(**settings):
     """The fixed-timing simulator behind a recording relay: `url`, `port` and `take_bodies()`."""
-    sim = Deployment(engine="sim", options={"ttft_ms": TTFT_MS, "itl_ms": ITL_MS} | settings)
-    with tempfile.TemporaryDirectory() as logs, deployed(sim, Path(logs), print) as up, _Recorder(up.url) as server:
+    options = json.dumps({"ttft_ms": TTFT_MS, "itl_ms": ITL_MS} | settings)
+    command = [sys.executable, "-m", "tokenrig.sim", options, "--port", "0", "--exit-with-stdin"]
+    with (
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as simulator,
+        _Recorder(simulator.stdout.readline().split()[-1]) as server,
+    ):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server

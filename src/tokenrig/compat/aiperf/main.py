@@ -57,7 +57,7 @@ def _profile(flags: Namespace, strict: bool) -> int:
             return status
         statuses.append(status)
         results[cell.name].append(result)
-    if flags.num_profile_runs > 1:
+    if len(statuses) > 1:
         from tokenrig.compat.aiperf.aggregate import write_aggregate
 
         for cell in cells:
