@@ -11,7 +11,7 @@ _LENGTHS = ("load.requests", "load.conversations", "load.duration", "load.passes
 _DATA = tuple(f"workload.data.{key}" for key in ("path", "hub", "files", "config", "split", "revision"))
 _SECTIONS = ("target", "deployment", "workload", "load")
 # Merging two of these would give a value that nobody wrote.
-_WHOLE_VALUES = (
+WHOLE_VALUES = (
     "models",
     "response_format",
     "input_tokens",
@@ -26,7 +26,7 @@ _REPLACES = {
     "workload.data": _DATA,
     "workload.data.path": _DATA,
     "workload.data.hub": ("workload.data.path",),
-    **{f"workload.{key}": (f"workload.{key}",) for key in _WHOLE_VALUES},
+    **{f"workload.{key}": (f"workload.{key}",) for key in WHOLE_VALUES},
     "target.url": ("deployment",),
     "deployment.engine": ("target.url",),
     "target.tls.insecure": ("target.tls.ca_file",),

@@ -24,6 +24,21 @@ _NAMES_OR_PATHS = {("workload", "tokenizer")}
 
 def read_plan(source: PlanSource, overrides: Mapping[str, Any] = {}, names: Mapping[str, str] = {}) -> Plan:
     """`overrides` are by dotted key. `names` gives the flag that set each one, for errors."""
+    document, folder = open_source(source)
+    if is_suite(document.data):
+        raise TokenrigError(
+            f"{document.name or 'this'} is a suite of cases, not one plan; run it with `tokenrig gate`, "
+            "or start one case's servers with `tokenrig up --case NAME`"
+        )
+    return plan_of(document, folder, overrides, names)
+
+
+def is_suite(data: Any) -> bool:
+    return isinstance(data, Mapping) and bool(data.keys() & {"cases", "defaults", "matrix"})
+
+
+def open_source(source: PlanSource) -> tuple[Document, Path | None]:
+    """What was written, and the folder that its relative paths start from."""
     folder = None
     if isinstance(source, str | os.PathLike):
         if "://" in os.fspath(source):
@@ -36,6 +51,10 @@ def read_plan(source: PlanSource, overrides: Mapping[str, Any] = {}, names: Mapp
         folder = path.absolute().parent if path.is_file() and path.parent != Path("/dev") else Path.cwd()
     else:
         document = Document("", source)
+    return document, folder
+
+
+def plan_of(document: Document, folder: Path | None, overrides: Mapping[str, Any], names: Mapping[str, str]) -> Plan:
     data = _tidy({} if document.data is None else document.data, (), document, folder)
     if not isinstance(data, dict):
         raise TokenrigError(f"{document.name or 'plan'}: expected sections such as `target:`, `workload:` and `load:`")

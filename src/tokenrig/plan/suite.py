@@ -1,0 +1,242 @@
+"""A suite: named plans, each written as its difference from shared defaults."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from itertools import product
+from pathlib import Path
+from types import NoneType
+from typing import Any, get_args
+
+from tokenrig.errors import TokenrigError
+from tokenrig.plan.explain import dotted
+from tokenrig.plan.keys import fields_of, type_at
+from tokenrig.plan.overrides import WHOLE_VALUES, merged
+from tokenrig.plan.read import PlanSource, is_suite, open_source, plan_of
+from tokenrig.plan.schema import Plan
+from tokenrig.plan.values import one_or_many
+from tokenrig.plan.yaml_file import MAX_DEPTH, Document, Location, key_label
+
+MAX_CASES = 1000
+MAX_NAME = 240
+MAX_TOTAL_VALUES = 500_000
+MAX_PROBLEMS = 30
+
+_TOP_KEYS = ("name", "defaults", "cases", "matrix", "gate")
+_CASE_KEYS = ("ids", "matrix", "gate")
+_READABLE = re.compile(r"[\w.,+^/-]{1,60}")
+_PRIVATE = re.compile(r"(?i)(key|secret|password|token|authorization)$|\.headers\b")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    ids: tuple[str, ...]  # other names that select or waive it; several cases may share one
+    plan: Plan
+    gate: dict[str, Any]  # its own over the suite's, unchecked
+
+
+@dataclass(frozen=True)
+class Suite:
+    name: str
+    cases: list[Case]
+
+    def named(self, name: str) -> list[Case]:
+        """The case of that name, or else those that have it as an id."""
+        found = [case for case in self.cases if case.name == name] or [c for c in self.cases if name in c.ids]
+        if found:
+            return found
+        names = [case.name for case in self.cases]
+        near = get_close_matches(name[:MAX_NAME], names, n=3) or names[:5]
+        raise TokenrigError(f"the suite {self.name} has no case {name[:MAX_NAME]!r}; use one such as {', '.join(near)}")
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """A value, where it was written, and where in a plan it goes."""
+
+    value: Any
+    written: Location
+    goes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Draft:
+    name: str
+    ids: tuple[str, ...]
+    gate: dict[str, Any]
+    layers: list[_Layer]
+
+
+def read_suite(source: PlanSource, overrides: Mapping[str, Any] = {}, names: Mapping[str, str] = {}) -> Suite:
+    """Every case is validated. `overrides` and `names` are as for `read_plan`, and apply to each case."""
+    document, folder = open_source(source)
+    stem = Path(document.name).stem
+    if not is_suite(document.data):
+        name = stem or "plan"
+        return Suite(name, [Case(name, (), plan_of(document, folder, overrides, names), {})])
+    for key in document.data:
+        if key not in _TOP_KEYS:
+            fix = "move it under defaults" if key in Plan.model_fields else f"the keys are {', '.join(_TOP_KEYS)}"
+            raise _error(document, (str(key),), f"is not a key of a suite; {fix}")
+    name = _name(document, ("name",), document.data.get("name") or stem or "suite")
+    problems: dict[str, list[str]] = {}
+    drafts = _drafts(document, name, problems)
+    cases = []
+    for draft in drafts:
+        try:
+            _refuse_overridden_matrix(draft, overrides, names)
+            plan = plan_of(_document_of(draft, document), folder, overrides, names)
+            cases.append(Case(draft.name, draft.ids, plan, draft.gate))
+        except TokenrigError as error:
+            for line in str(error).splitlines():
+                problems.setdefault(line, []).append(draft.name)
+    if problems:
+        raise TokenrigError(_report(problems))
+    return Suite(name, cases)
+
+
+def _drafts(document: Document, suite_name: str, problems: dict[str, list[str]]) -> list[_Draft]:
+    top = document.data
+    defaults = _Layer(_mapping(document, ("defaults",), top.get("defaults")), ("defaults",))
+    gate = _mapping(document, ("gate",), top.get("gate"))
+    matrix = _matrix(document, (), top)
+    written = _mapping(document, ("cases",), top.get("cases", {suite_name: None}))
+    if not written:
+        raise _error(document, ("cases",), "is empty; add a case, written `name: {part of a plan}`")
+    drafts: dict[str, _Draft] = {}
+    values = 0
+    for key, body in written.items():
+        at = ("cases", str(key))
+        try:
+            name, body = _name(document, at, key), _mapping(document, at, body)
+            axes = matrix | _matrix(document, at, body)
+            ids = tuple(_name(document, (*at, "ids"), each, 1000) for each in one_or_many(body.get("ids")) or ())
+            own_gate = merged(gate, _mapping(document, (*at, "gate"), body.get("gate")))
+        except TokenrigError as error:
+            problems[str(error)] = []
+            continue
+        if len(drafts) + math.prod(map(len, axes.values())) > MAX_CASES:
+            raise _error(document, at, f"takes the suite past the limit of {MAX_CASES:,} cases; split the suite")
+        own = _Layer({key: value for key, value in body.items() if key not in _CASE_KEYS}, at)
+        for choice in product(*axes.values()):
+            full = name + _suffix(document, choice)
+            if full in drafts or len(full) > MAX_NAME:
+                why = "is there twice" if full in drafts else f"is over the limit of {MAX_NAME} characters"
+                raise _error(document, at, f"the case name {full} {why}; change the name or the matrix")
+            drafts[full] = _Draft(full, (name, *ids) if choice else ids, own_gate, [defaults, own, *choice])
+            values += sum(1 for layer in drafts[full].layers for _ in _locations(layer.value))
+            if values > MAX_TOTAL_VALUES:
+                raise _error(document, at, f"takes the suite past the limit of {MAX_TOTAL_VALUES:,} values; split it")
+    return list(drafts.values())
+
+
+def _matrix(document: Document, at: Location, holder: Mapping[str, Any]) -> dict[str, list[_Layer]]:
+    axes = {}
+    for key, values in _mapping(document, (*at, "matrix"), holder.get("matrix")).items():
+        here, goes = (*at, "matrix", str(key)), tuple(str(key).split("."))
+        if not (isinstance(values, list | tuple) and values and all(goes) and len(goes) < MAX_DEPTH):
+            raise _error(
+                document, here, "expected a plan's key and its values, as in `deployment.transfer: [nixl, ucx]`"
+            )
+        axes[key] = [_Layer(value, (*here, index), goes) for index, value in enumerate(values)]
+    return axes
+
+
+def _suffix(document: Document, choice: tuple[_Layer, ...]) -> str:
+    """It depends on the values alone, so that adding or reordering them renames no case."""
+    ends = [layer.goes[-1] for layer in choice]
+    parts = []
+    for layer in sorted(choice, key=lambda layer: layer.goes):
+        key, value = ".".join(layer.goes), layer.value
+        text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        text = document.spellings.get(layer.written, text)
+        if not _READABLE.fullmatch(text) or _PRIVATE.search(key):
+            text = hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:8]
+        label = layer.goes[-1] if ends.count(layer.goes[-1]) == 1 else key
+        parts.append(f"-{key_label(label)}={text.replace('/', '_')}")
+    return "".join(parts)
+
+
+def _refuse_overridden_matrix(draft: _Draft, overrides: Mapping[str, Any], names: Mapping[str, str]) -> None:
+    for key in (".".join(layer.goes) for layer in draft.layers):
+        if key in overrides:
+            raise TokenrigError(f"{names.get(key, key)}: the matrix sets {key}, and names cases by it; choose a case")
+
+
+def _document_of(draft: _Draft, suite: Document) -> Document:
+    """The case as one plan, whose values still know their lines."""
+    document = Document(suite.name, {})
+    for layer in draft.layers:
+        value = layer.value
+        for key in reversed(layer.goes):
+            value = {key: value}
+        document.data = _laid_over(document.data, value, ())
+        for depth in range(1, len(layer.goes)):
+            if layer.written in suite.lines:
+                document.lines[layer.goes[:depth]] = suite.lines[layer.written]
+        for inside in _locations(layer.value):
+            here, there = (*layer.goes, *inside), (*layer.written, *inside)
+            document.spellings.pop(here, None)
+            if there in suite.spellings:
+                document.spellings[here] = suite.spellings[there]
+            if there in suite.lines:
+                document.lines[here] = suite.lines[there]
+    return document
+
+
+def _laid_over(old: Any, new: Any, at: tuple[str, ...]) -> Any:
+    is_whole = len(at) == 2 and at[0] == "workload" and at[1] in WHOLE_VALUES
+    if is_whole or not (isinstance(old, Mapping) and isinstance(new, Mapping)):
+        return new
+    keys = {**old, **{key: _laid_over(old.get(key), value, (*at, key)) for key, value in new.items()}}
+    return {key: value for key, value in keys.items() if value is not None or key not in old or _takes_null(at, key)}
+
+
+def _takes_null(at: tuple[str, ...], key: str) -> bool:
+    """Where a plan has no meaning for null, it removes what would be inherited."""
+    holder = type_at(Plan, at)
+    if key in fields_of(holder):
+        return NoneType in get_args(holder.model_fields[key].annotation)
+    return at[-1:] not in (("env",), ("headers",))
+
+
+def _locations(value: Any, at: Location = ()) -> Iterator[Location]:
+    if len(at) > MAX_DEPTH:
+        raise TokenrigError(f"{dotted(at[:2])}: nested deeper than the limit of {MAX_DEPTH} levels; flatten it")
+    yield at
+    if isinstance(value, Mapping | list):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _locations(item, (*at, key))
+
+
+def _mapping(document: Document, at: Location, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping | None):
+        raise _error(document, at, "expected keys with values under it, each written `key: value`")
+    return dict(value or {})
+
+
+def _name(document: Document, at: Location, value: Any, limit: int = MAX_NAME) -> str:
+    text = str(value) if isinstance(value, str | int | float) else ""
+    if not (text.strip() and text.isprintable() and len(text) <= limit):
+        raise _error(document, at, f"expected a name: one line of text, within the limit of {limit:,} characters")
+    return text
+
+
+def _error(document: Document, at: Location, problem: str) -> TokenrigError:
+    return TokenrigError(": ".join(filter(None, (document.place(at), dotted(at), problem))))
+
+
+def _report(problems: dict[str, list[str]]) -> str:
+    """A mistake in the defaults is told once, not once for each case."""
+    lines = []
+    for problem, cases in list(problems.items())[:MAX_PROBLEMS]:
+        more = f" and {len(cases) - 2} more" if len(cases) > 2 else ""
+        lines.append(f"{problem} (case{'s' * (len(cases) > 1)} {', '.join(cases[:2])}{more})" if cases else problem)
+    if len(problems) > MAX_PROBLEMS:
+        lines.append(f"there are {len(problems) - MAX_PROBLEMS} more problems; fix these first")
+    return "\n".join(lines)
