@@ -9,7 +9,7 @@ from typing import Any
 import click
 import yaml
 
-from tokenrig.cli.foreign import FORMATS, format_of
+from tokenrig.cli.foreign import FORMATS, choice_options, format_of, given_choices
 from tokenrig.cli.output import show
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.yaml_file import parse_document, read_text
@@ -32,13 +32,14 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_implicit_resolver("!plain", re.compile(r"(?i)([-+]?[0-9.]+(e[-+]?[0-9]+)?|true|false|null)$"), None)
 
 
-@click.command("convert")
+@click.command("convert", params=choice_options())
 @click.argument("file", type=Path)
-def command(file: Path) -> None:
-    """Print another tool's config as a plan, with comments on whatever differs. Nothing else is opened or contacted.
+def command(file: Path, **choices: Any) -> None:
+    """Print another tool's config as a plan or a suite, with comments on whatever differs. Nothing is contacted.
 
     \b
     tokenrig convert inference-perf.yml > plan.yaml
+    tokenrig convert perf-sanity.yaml --model-map models.yaml > suite.yaml
     """
     file = Path(os.path.expanduser(file))
     if not (found := format_of(file)):
@@ -46,7 +47,7 @@ def command(file: Path) -> None:
         parse_document(read_text(file).replace("${", "$${"), str(file))
         tools = ", ".join(each.tool for each in FORMATS)
         raise TokenrigError(f"{file}: is not a config that can be converted; give a regular file written for {tools}")
-    data, notes = found.to_print(file)
+    data, notes = found.to_print(file, **given_choices(found, choices))
     comments = [f"# Converted from a config for {found.tool}." + " What differs:" * bool(notes)]
     for note in notes:
         plain = "".join(letter if letter.isprintable() else " " for letter in clean(note))

@@ -156,6 +156,7 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag("--goodput LIMIT", "goodput", "A limit for each request: 'ttft < 500ms'. Repeatable.", _listed),
         Flag("--gpus N", "hardware.gpus", "For tokens/s per GPU. Default: from the server's metrics."),
         Flag("--price-per-hour X", "hardware.price_per_hour", "Of the whole deployment, for the cost of tokens."),
+        Flag("--output-check/--no-output-check", "output_check", "Ask known prompts. Default: if disaggregated."),
         Flag("--max-failures N|N%", "max_failures", "Failed requests to allow. Default: 0."),
         Flag("--keep-text", "keep_text", "Store each request's body and its reply's text."),
         Flag("--out DIR", "out", "The run's folder. Default: a new one."),
@@ -163,6 +164,7 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
     "Server metrics": (
         Flag("--server-metrics/--no-server-metrics", "server_metrics.enabled", "Default: scrape them, if it has any."),
         Flag("--metrics-url URL", "server_metrics.urls", "Default: the server's /metrics. Repeatable.", _listed),
+        Flag("--expect-transfer", "server_metrics.expect_transfer", "Fail unless those workers moved KV caches."),
         Flag("--dcgm-url URL", "server_metrics.dcgm", "A DCGM exporter, for GPU power. Repeatable.", _listed),
         Flag("--prometheus-url URL", "server_metrics.prometheus.url", "Query this Prometheus instead of scraping."),
     ),
@@ -217,15 +219,22 @@ class PlanCommand(click.Command):
 
     def invoke(self, ctx: click.Context) -> Any:
         given = {flag: ctx.params.pop(flag.parameter) for flag in self.flags}
-        ctx.params["plan"] = plan_from_flags(
-            ctx.params["plan"], {f: v for f, v in given.items() if v not in (None, ())}, self.name == "search"
-        )
+        self.read(ctx.params, {flag: value for flag, value in given.items() if value not in (None, ())})
         return super().invoke(ctx)
+
+    def read(self, params: dict[str, Any], given: dict[Flag, Any]) -> None:
+        params["plan"] = plan_from_flags(params["plan"], given, self.name == "search")
 
 
 def plan_from_flags(files: tuple[str, ...], given: dict[Flag, Any], chooses_load: bool = False) -> "Plan":
     from tokenrig.plan.read import read_plan
 
+    overrides, names = overrides_from_flags(files, given)
+    return read_plan(_plan_source(files[0], chooses_load) if files else None, overrides, names)
+
+
+def overrides_from_flags(files: tuple[str, ...], given: dict[Flag, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Values by dotted key, and the flag that set each."""
     overrides: dict[str, Any] = {}
     for flag, value in given.items():
         if flag.gather:
@@ -243,7 +252,7 @@ def plan_from_flags(files: tuple[str, ...], given: dict[Flag, Any], chooses_load
         )
     if "deployment.options" in overrides and "deployment.engine" not in overrides and not files:
         raise TokenrigError("--sim-option sets up the simulator; add --sim")
-    return read_plan(_plan_source(files[0], chooses_load) if files else None, overrides, names)
+    return overrides, names
 
 
 def _plan_source(file: str, chooses_load: bool) -> str | dict[str, Any]:
@@ -256,7 +265,9 @@ def _plan_source(file: str, chooses_load: bool) -> str | dict[str, Any]:
     from tokenrig.report.live import NotesView
 
     data, notes = found.to_run(path)
-    if chooses_load:
+    if "cases" in data:
+        return data  # a suite, which is refused with advice
+    if chooses_load and "load" in data:
         del data["load"]
         notes.append("load: is not used, since a search chooses its own")
     for note in notes:

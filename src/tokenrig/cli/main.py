@@ -20,7 +20,7 @@ COMMANDS = {
     "workload": "Describe what would be sent, with no server.",
     "compare": "Say how two runs or two servers differ, and whether that is more than noise.",
     "report": "Redo the summary of saved runs, partial ones too, and export them.",
-    "convert": "Print another tool's config as a plan.",
+    "convert": "Print another tool's config as a plan or a suite.",
     "compat": "Act as inference-perf, vllm bench serve, TensorRT-LLM's client or AIPerf.",
     "link": "Measure the KV-cache link (NIXL over UCX) and name the transport in use.",
     "up": "Start a deployment and keep it up.",

@@ -1,0 +1,33 @@
+"""Commands that take a suite, a plan or another tool's config."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from tokenrig.cli.flags import Flag, PlanCommand, overrides_from_flags
+from tokenrig.cli.foreign import choice_options, format_of, given_choices
+
+
+class SuiteCommand(PlanCommand):
+    """Its callback gets `suite`, with the flags laid over every case."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.choices = choice_options()
+        self.params += self.choices
+
+    def read(self, params: dict[str, Any], given: dict[Flag, Any]) -> None:
+        from tokenrig.plan.suite import read_suite
+        from tokenrig.report.live import NotesView
+
+        files = params.pop("plan")
+        overrides, names = overrides_from_flags(files, given)
+        source = files[0] if files else None
+        path = Path(os.path.expanduser(source or ""))
+        found = format_of(path)
+        choices = given_choices(found, {str(each.name): params.pop(str(each.name)) for each in self.choices})
+        if found:
+            source, notes = found.to_run(path, **choices)
+            for note in notes:
+                NotesView().note(f"{found.tool} config: {note}")
+        params["suite"] = read_suite(source, overrides, names)

@@ -1,0 +1,1 @@
+"""TensorRT-LLM's proxy configs and perf-sanity files, as plans and suites."""

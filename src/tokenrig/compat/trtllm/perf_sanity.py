@@ -1,0 +1,144 @@
+"""A perf-sanity file as a suite, with a case for each pair of a server and a client."""
+
+from collections.abc import Collection, Iterator
+
+from tokenrig.compat.trtllm.clients import TARGET, client_keys, client_name
+from tokenrig.compat.trtllm.config import Aggregated, Client, Disaggregated, Keys, Server
+from tokenrig.compat.trtllm.context import Context
+from tokenrig.compat.trtllm.workers import TRANSCEIVER, filled, inner, routers, variables, with_transfer, worker
+from tokenrig.plan.suite import MAX_CASES
+
+_READY_TIMEOUT = 3600
+_Cases = Iterator[tuple[str, Keys]]
+
+
+def aggregated_suite(config: Aggregated, context: Context) -> Keys:
+    _note_unused(config, context)
+    return _suite(_aggregated_cases(config, context), context)
+
+
+def disaggregated_suite(config: Disaggregated, modes: Collection[str], context: Context) -> Keys:
+    _note_unused(config, context)
+    return _suite((case for mode in dict.fromkeys(modes) for case in _mode_cases(config, mode, context)), context)
+
+
+def _note_unused(config: Aggregated | Disaggregated, context: Context) -> None:
+    context.unused("", config.rest)
+    for name, section in config:
+        context.unused(name, getattr(section, "rest", ()))
+    if config.hardware.gpus_per_node:
+        context.unused("hardware", ["gpus_per_node"])
+
+
+def _suite(found: _Cases, context: Context) -> Keys:
+    cases: Keys = {}
+    for name, case in found:
+        if name in cases:
+            raise context.error(f"two clients of one server are both {name}; rename or remove one")
+        if len(cases) == MAX_CASES:
+            raise context.error(f"has more than the limit of {MAX_CASES:,} cases; split it")
+        cases[name] = case
+    return {"name": context.path.stem, "defaults": {"target": TARGET}, "cases": cases}
+
+
+def _ids(prefix: str, *tails: str) -> list[str]:
+    tests = [f"{prefix}{upload}-{tail}" for tail in tails for upload in ("", "_upload")]
+    return [f"perf/test_perf_sanity.py::test_e2e[{test}]" for test in tests]
+
+
+def _alias(name: str, context: Context) -> str:
+    if not name:
+        raise context.error("metadata.model_name: is missing; add it")
+    return name
+
+
+def _aggregated_cases(config: Aggregated, context: Context) -> _Cases:
+    stem = context.path.stem
+    for server in config.server_configs:
+        alias = _alias(server.model_name or config.metadata.model_name, context)
+        model, name = context.model(alias), server.name or _server_name(alias, server)
+        deployment = _deployment(model, _READY_TIMEOUT) | worker(server, {}, config.hardware.gpus_per_node, context)
+        for client in server.client_configs:
+            case = {"ids": _ids("aggr", stem, f"{stem}-{name}"), "deployment": deployment}
+            yield f"{name}-{client_name(client)}", case | client_keys(client, model, context)
+
+
+def _server_name(alias: str, server: Server) -> str:
+    options = server.rest
+    sizes = {"tp": "tensor", "ep": "moe_expert", "pp": "pipeline", "cp": "context"}
+    parts = [alias, *(f"{short}{options.get(f'{kind}_parallel_size', 1)}" for short, kind in sizes.items())]
+    parts += [f"bs{options.get('max_batch_size', 512)}", f"attn{options.get('attn_backend', 'TRTLLM')}"]
+    parts.append(f"moe{inner(options, 'moe_config', 'backend')}")
+    backend = inner(options, TRANSCEIVER, "backend")
+    return "_".join(parts) + (backend and f"_spec{backend}")
+
+
+def _deployment(model: str, timeout: float) -> Keys:
+    return {"engine": "trtllm", "model": model, "ready_timeout": round(min(timeout, _READY_TIMEOUT))}
+
+
+def _mode_cases(config: Disaggregated, mode: str, context: Context) -> _Cases:
+    stem, benchmark = context.path.stem, config.benchmark
+    model = context.model(_alias(config.metadata.model_name, context))
+    ids = _ids("aggr" if mode == "ctx_only" else "disagg", f"{mode}-{stem}")
+    if benchmark.mode.startswith(mode) and mode != "ctx_only":
+        ids += _ids("disagg", stem)  # older ids took the mode from the file
+    deployment = _deployment(model, config.slurm.timeout)
+    if mode == "ctx_only":
+        deployment |= _worker(config, "ctx", context)
+        deployment.get("options", {}).pop(TRANSCEIVER, None)
+    else:
+        deployment = with_transfer(deployment | _roles(config, mode == "gen_only", context))
+    unchecked = {"output_check": False, "server_metrics": {"expect_transfer": False}} if mode == "gen_only" else {}
+    for concurrency in benchmark.concurrency_list[: 1 if mode == "gen_only" else None]:
+        client = Client(
+            concurrency=concurrency,
+            iterations=1 if mode == "gen_only" else benchmark.multi_round,
+            isl=benchmark.input_length,
+            osl=1 if mode == "ctx_only" else benchmark.output_length,
+            random_range_ratio=benchmark.benchmark_ratio,
+            streaming=benchmark.streaming,
+            dataset_file="" if mode == "ctx_only" else benchmark.dataset_file,
+            use_nv_sa_benchmark=benchmark.use_nv_sa_benchmark,
+            benchmark_client=benchmark.benchmark_client,
+        )
+        case = {"ids": ids, "deployment": deployment} | client_keys(client, model, context) | unchecked
+        yield f"{mode}-{stem}-{client_name(client)}", case
+
+
+def _worker(config: Disaggregated, role: str, context: Context) -> Keys:
+    env = variables(config.environment.worker_env_var, getattr(config.environment, f"{role}_worker_env_var"))
+    return worker(getattr(config.worker_config, role), env, config.hardware.gpus_per_node, context)
+
+
+def _roles(config: Disaggregated, gen_only: bool, context: Context) -> Keys:
+    no_context = gen_only and "gen_only_no_context" in config.benchmark.mode
+    counts = {"ctx": 0 if no_context else config.hardware.num_ctx_servers, "gen": config.hardware.num_gen_servers}
+    if not (counts["gen"] and (counts["ctx"] or gen_only)):
+        raise context.error(
+            "hardware: num_ctx_servers and num_gen_servers must be at least 1; set them, or choose another --mode"
+        )
+    proxy_env, worker_env = {}, {}
+    if gen_only:
+        proxy_env = {"TRTLLM_DISAGG_BENCHMARK_GEN_ONLY": "1"}
+        worker_env = proxy_env | {
+            "TRTLLM_DISABLE_KV_CACHE_TRANSFER_OVERLAP": "1",
+            "TLLM_BENCHMARK_REQ_QUEUES_SIZE": str(config.benchmark.concurrency_list[0]),
+        }
+        context.note(
+            "gen_only: checks no output or transfer, and does not measure device step time. If the lone request that "
+            "tests readiness stalls, remove TLLM_BENCHMARK_REQ_QUEUES_SIZE, which makes a worker wait for a full batch"
+        )
+    roles: Keys = {}
+    for name, role in (("prefill", "ctx"), ("decode", "gen")):
+        keys = _worker(config, role, context)
+        keys |= {"env": worker_env | keys.get("env", {}), "wrapper": config.slurm.numa_bind and "numactl -m 0,1"}
+        roles[name] = {"count": counts[role]} | (filled(keys) if counts[role] else {})
+    general, timeout = config.router_config, str(round(config.slurm.timeout))
+    chosen = routers(config.ctx_router_config or general, config.gen_router_config or general)
+    router = {
+        "args": ["-t", timeout, "-r", timeout],
+        "options": config.server_config_extra | chosen,
+        "env": proxy_env | variables(config.environment.server_env_var),
+    }
+    return roles | {"router": filled(router)}
