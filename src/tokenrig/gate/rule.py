@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import median, median_high, median_low
 from typing import Literal
 
 from tokenrig.analysis.student import t_quantile
@@ -15,11 +15,13 @@ Verdict = Literal["pass", "regressed", "improved", "inconclusive", "rerun", "no_
 MIN_BASELINE_RUNS = 5
 DEFAULT_MOST_RUNS = 6
 DEFAULT_TOLERANCE = 0.05
-LEVEL_RUNS = 20
 NOISE_RUNS = 50
 
+_LEVEL_RUNS = 20
 _CONFIDENCE = 0.99
-_PASS_ERRORS = 1.645  # a pass rules out twice the tolerance, at 95%
+# A pass rules out twice the tolerance by this many standard errors: 95% at the end, 99% while more runs are on offer.
+_PASS_ERRORS = 1.645
+_EARLY_PASS_ERRORS = 2.326
 _FEWEST_RUNS_TO_FAIL_EARLY = 3
 _NEIGHBOURS = 4
 _MEDIAN_GAP = 0.954  # between two normal values, in deviations
@@ -80,10 +82,11 @@ def judge(metric: Metric, history: Sequence[float], runs: Sequence[float], may_r
     value = median(runs)
     if len(history) < MIN_BASELINE_RUNS:
         return Judgement("no_baseline", None, value, None, None, len(history))
-    level = history[-LEVEL_RUNS:]
-    baseline = median(level)
     past = [metric.log(earlier) for earlier in history[-NOISE_RUNS:]]
     noise = noise_of(past)
+    # A short window follows a quiet case as its level wanders; a noisy case needs a long one to find its level.
+    level = history[-(_LEVEL_RUNS if noise < metric.tolerance / 2 else NOISE_RUNS) :]
+    baseline = median(level)
     error = _standard_error(noise, len(level), [metric.log(run) for run in runs])
     verdict = _verdict(metric, baseline, runs, error, significant(error, len(past)), may_rerun)
     return Judgement(verdict, baseline, value, value / baseline - 1 if baseline else None, noise, len(level))
@@ -123,7 +126,7 @@ def _verdict(
     worse = rose != metric.higher_is_better
     limit = log_distance(tolerated, rose)
     moved: Verdict = "regressed" if worse else "improved"
-    doubt = _PASS_ERRORS * error
+    doubt = error * (_EARLY_PASS_ERRORS if may_rerun else _PASS_ERRORS)
     harm = size if worse else -size
     harmless = harm + doubt < log_distance(2 * tolerated, not metric.higher_is_better)
     if may_rerun:
@@ -131,7 +134,9 @@ def _verdict(
             nearest = min((metric.log(run) - origin) * (1 if rose else -1) for run in runs)
             if nearest > limit + beyond_noise:
                 return moved
-        return "pass" if harmless and size < limit / 2 else "rerun"
+        # A fast run and a slow one can average to the baseline, which settles nothing.
+        agreed = all(abs(metric.log(middle(runs)) - origin) < limit for middle in (median_low, median_high))
+        return "pass" if harmless and agreed and size < limit / 2 else "rerun"
     if size > max(limit, beyond_noise):
         return moved
     return "pass" if harmless and harm <= limit else "inconclusive"

@@ -6,17 +6,9 @@ from statistics import median
 
 import numpy as np
 
-from tokenrig.gate.rule import (
-    LEVEL_RUNS,
-    MIN_BASELINE_RUNS,
-    Metric,
-    log_distance,
-    median_variance,
-    noise_of,
-    significant,
-)
+from tokenrig.gate.rule import MIN_BASELINE_RUNS, Metric, log_distance, median_variance, noise_of, significant
 
-_RECENT_RUNS = 10
+_MOST_LEVEL_RUNS = 10
 _DRIFT_CONFIDENCE = 0.995
 _SHORTEST_LEVEL = 3
 _SMALLEST_STEP = 0.02
@@ -29,11 +21,10 @@ def drift(metric: Metric, history_since_accept: Sequence[float]) -> float | None
     values = history_since_accept
     if len(values) < 2 * MIN_BASELINE_RUNS:
         return None
-    first_runs = min(LEVEL_RUNS // 2, max(MIN_BASELINE_RUNS, len(values) // 4))
-    recent_runs = min(_RECENT_RUNS, first_runs)
+    count = min(_MOST_LEVEL_RUNS, max(MIN_BASELINE_RUNS, len(values) // 4))
     logs = [metric.log(value) for value in values]
-    first, recent = median(logs[:first_runs]), median(logs[-recent_runs:])
-    error = noise_of(logs) * math.sqrt(median_variance(first_runs) + median_variance(recent_runs))
+    first, recent = median(logs[:count]), median(logs[-count:])
+    error = noise_of(logs) * math.sqrt(2 * median_variance(count))
     harm = first - recent if metric.higher_is_better else recent - first
     limit = log_distance(metric.tolerated(math.exp(first)), not metric.higher_is_better)
     return math.expm1(recent - first) if harm > max(limit, significant(error, len(logs), _DRIFT_CONFIDENCE)) else None

@@ -1,0 +1,69 @@
+"""What the gate's rule catches, and how often it is wrong: python benchmarks/gate_noise.py [SEED] [REAL_NOISE.csv]"""
+
+import sys
+from collections import Counter
+from pathlib import Path
+
+from tokenrig.gate.backtest import Trial, daily_trials, replay
+from tokenrig.gate.daily import read_days
+from tokenrig.gate.rule import DEFAULT_MOST_RUNS, MIN_BASELINE_RUNS, Metric, judge
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+from support.gate_noise import HEAVY_TAILS, by_day, noisy_trials, normal
+
+THROUGHPUT = Metric("value", higher_is_better=True)
+TIME = Metric("value", higher_is_better=False)
+SERIES = 50
+
+
+def row(label: str, trials: list[Trial], slowdown: float = 0.1, metric: Metric = THROUGHPUT) -> None:
+    r = replay(metric, trials, slowdown, DEFAULT_MOST_RUNS).rates()
+    print(
+        f"| {label} | {r['false_alarm_rate']:.2%} | {r['inconclusive_rate']:.1%} | {r['mean_runs']:.2f} "
+        f"| {r['detection_rate']:.1%} | {r['miss_rate']:.1%} |"
+    )
+
+
+def shortened(trials: list[Trial]) -> list[Trial]:
+    return [Trial(history[-MIN_BASELINE_RUNS:], runs) for history, runs in trials]
+
+
+def together(label: str, trials: list[Trial]) -> None:
+    """Three unrelated series stand for a throughput and two times. The case is re-run while any of them asks."""
+    third = len(trials) // 3
+    outcomes: Counter[str] = Counter()
+    for case in zip(trials[:third], trials[third:], trials[2 * third :], strict=False):
+        most = min(len(trial.runs) for trial in case)
+        for used in range(1, most + 1):
+            verdicts = {
+                judge(metric, history, runs[:used], used < most).verdict
+                for metric, (history, runs) in zip((THROUGHPUT, TIME, TIME), case, strict=True)
+            }
+            if "rerun" not in verdicts:
+                break
+        outcomes[next((v for v in ("regressed", "inconclusive") if v in verdicts), "pass")] += 1
+        outcomes["runs"] += used
+    false, unsure, runs = (outcomes[key] / third for key in ("regressed", "inconclusive", "runs"))
+    print(f"| {label}, three metrics together | {false:.2%} | {unsure:.1%} | {runs:.2f} | | |")
+
+
+def main(seed: str = "31", real: str | None = None) -> None:
+    print("| Noise | False alarms | Inconclusive | Runs | Slowdown caught | Slowdown passed |\n" + "|---" * 6 + "|")
+    if real:
+        trials = [trial for days in read_days(Path(real)).values() for trial in daily_trials(days)]
+        row("Real", trials)
+        row("Real, 7% slowdown", trials, 0.07)
+        row("Real, five runs of history", shortened(trials))
+        together("Real", trials)
+    others = {"normal 4%, shared by a day's runs": by_day, "normal 15%": normal(0.15)}
+    for label, noise in (HEAVY_TAILS | others).items():
+        row(label, noisy_trials(noise, int(seed), SERIES))
+    for label in ("t(3), deviation 4%", "t(3) times 4%"):
+        trials = noisy_trials(HEAVY_TAILS[label], int(seed), SERIES)
+        row(f"{label}, as a time", trials, metric=TIME)
+        row(f"{label}, five runs of history", shortened(trials))
+        together(label, trials)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

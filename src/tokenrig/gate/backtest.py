@@ -1,0 +1,135 @@
+"""Replaying the gate's rule over recorded values, as they are and with a slowdown put in."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tokenrig.errors import TokenrigError
+from tokenrig.gate.daily import read_days
+from tokenrig.gate.history import History
+from tokenrig.gate.history.database import MAGIC
+from tokenrig.gate.history.series import values_of
+from tokenrig.gate.rule import MIN_BASELINE_RUNS, NOISE_RUNS, Judgement, Metric, judge, metric_named
+
+WARM_UP_DAYS = 30
+
+_TABLE_RERUNS = "a day's further values stand in for them"
+_HISTORY_RERUNS = (
+    "the next recorded runs stand in for them. Only the runs of each baseline are replayed, so those that the gate "
+    "has already failed are left out and the false alarms may be too few"
+)
+
+
+class Trial(NamedTuple):
+    history: Sequence[float]
+    runs: Sequence[float]  # the candidate, then what stands for its re-runs
+
+
+class _Series(NamedTuple):
+    name: str
+    metric: Metric
+    trials: Iterable[Trial]
+    simulated: bool = False
+
+
+@dataclass
+class Tally:
+    unchanged: Counter[str] = field(default_factory=Counter)
+    slowed: Counter[str] = field(default_factory=Counter)
+    runs: int = 0
+
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(self.unchanged + other.unchanged, self.slowed + other.slowed, self.runs + other.runs)
+
+    def rates(self) -> dict[str, Any]:
+        trials = self.unchanged.total()
+        return {
+            "trials": trials,
+            "false_alarm_rate": self.unchanged["regressed"] / trials,
+            "detection_rate": self.slowed["regressed"] / trials,
+            "inconclusive_rate": self.unchanged["inconclusive"] / trials,
+            "mean_runs": self.runs / trials,
+            "miss_rate": (self.slowed["pass"] + self.slowed["improved"]) / trials,
+        }
+
+
+def backtest(path: Path, slowdown: float, tolerance: float, most_runs: int, lower_is_better: bool) -> dict[str, Any]:
+    """What `tokenrig history backtest --json` prints."""
+    if _is_history(path):
+        if lower_is_better:
+            raise TokenrigError("--lower-is-better is for a CSV; a history knows each metric's direction: leave it out")
+        series, reruns = _history_series(path, tolerance, most_runs), _HISTORY_RERUNS
+        needed = f"a baseline of more than {MIN_BASELINE_RUNS} runs; record more"
+    else:
+        metric = Metric("value", not lower_is_better, tolerance)
+        series = [_Series(name, metric, daily_trials(days)) for name, days in read_days(path).items()]
+        reruns, needed = _TABLE_RERUNS, f"more than {WARM_UP_DAYS} days, which serve as history; give a longer one"
+    tallies = [(each, replay(each.metric, each.trials, slowdown, most_runs)) for each in series]
+    if not (judged := [(each, tally) for each, tally in tallies if tally.runs]):
+        raise TokenrigError(f"{path}: no series has {needed}")
+    return sum((tally for _, tally in judged), Tally()).rates() | {
+        "slowdown": slowdown,
+        "tolerance": tolerance,
+        "most_runs": most_runs,
+        "reruns": reruns,
+        "simulated": any(each.simulated for each, _ in judged),
+        "too_short": [each.name for each, tally in tallies if not tally.runs],
+        "series": [{"name": each.name} | tally.rates() for each, tally in judged],
+    }
+
+
+def _is_history(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(MAGIC)) == MAGIC
+    except OSError as error:
+        raise TokenrigError(f"{path}: cannot read it ({error.strerror}); check the file") from None
+
+
+def _history_series(path: Path, tolerance: float, most_runs: int) -> list[_Series]:
+    with History.open(path) as history:
+        return [
+            _Series(
+                f"{series.key.label} {name}",
+                metric_named(name, tolerance),
+                commit_trials(values_of(series.serving(), name), most_runs),
+                series.key.simulated,
+            )
+            for series in history.all_series()
+            for name in series.metric_names
+        ]
+
+
+def daily_trials(days: Sequence[Sequence[float]]) -> Iterator[Trial]:
+    """The history is the first value of each earlier day, and a day has only as many re-runs as it has values."""
+    firsts = [day[0] for day in days]
+    for today in range(WARM_UP_DAYS, len(days)):
+        yield Trial(firsts[max(0, today - NOISE_RUNS) : today], days[today])
+
+
+def commit_trials(values: Sequence[float], most_runs: int) -> Iterator[Trial]:
+    """With one value for each commit, the next commits stand in for re-runs."""
+    for now in range(MIN_BASELINE_RUNS, len(values)):
+        yield Trial(values[max(0, now - NOISE_RUNS) : now], values[now : now + most_runs])
+
+
+def settle(metric: Metric, history: Sequence[float], runs: Sequence[float]) -> tuple[Judgement, int]:
+    """The last judgement, and how many of `runs` it took."""
+    used = 1
+    while (judgement := judge(metric, history, runs[:used], used < len(runs))).verdict == "rerun":
+        used += 1
+    return judgement, used
+
+
+def replay(metric: Metric, trials: Iterable[Trial], slowdown: float, most_runs: int) -> Tally:
+    factor = 1 - slowdown if metric.higher_is_better else 1 + slowdown
+    tally = Tally()
+    for history, runs in trials:
+        unchanged, used = settle(metric, history, runs[:most_runs])
+        slowed, _ = settle(metric, history, [run * factor for run in runs[:most_runs]])
+        tally.unchanged[unchanged.verdict] += 1
+        tally.slowed[slowed.verdict] += 1
+        tally.runs += used
+    return tally
