@@ -92,12 +92,15 @@ def under_load(run):
 def test_the_real_llama_server_is_started_measured_and_stopped(cli, tmp_path):
     program, model = (str(need(name, "scripts/setup-llama")) for name in ("llama/bin/llama-server", "model.gguf"))
     deployment = {"engine": "llama.cpp", "command": [program], "model": model, "args": ["-t", "1", "-c", "2048"]}
-    run = start(cli, tmp_path, {"deployment": deployment, **SMALL}).wait(180)
+    run = start(cli, tmp_path, {"deployment": deployment, **SMALL, "output_check": True}).wait(180)
     assert run.code == 0, run.output
+    assert [reply["problem"] for reply in run.summary["output_check"]["replies"]] == [None] * 4
     assert run.summary["stages"][0]["output_tokens"] == 12
     assert not run.summary["simulated"]
     assert "listening" in (run.out / "logs/server.log").read_text()
-    server = json.loads((run.out / "manifest.json").read_text())["server"]
+    manifest = json.loads((run.out / "manifest.json").read_text())
+    assert manifest["output_check"]
+    server = manifest["server"]
     assert server["deployment"]["processes"][0]["command"][0] == program
     assert server["metrics"].endswith("/metrics")
 
