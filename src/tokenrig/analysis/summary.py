@@ -12,8 +12,9 @@ from tokenrig.analysis.samples import COLUMNS, Samples
 from tokenrig.analysis.search import with_search
 from tokenrig.analysis.server import server_figures
 from tokenrig.analysis.throughput import throughput
+from tokenrig.analysis.transfer import transfer_figures
 from tokenrig.analysis.validity import distortions
-from tokenrig.analysis.verdict import KILLED, apply_checks, judge
+from tokenrig.analysis.verdict import KILLED, apply_checks, judge, overruled
 from tokenrig.record.model import FORMAT, WARMUP
 from tokenrig.record.reader import StoredRun
 
@@ -39,8 +40,11 @@ def summarize(run: StoredRun, done: Mapping[int, dict[str, Any]] | None = None) 
         "stages": stages,
         "stages_not_run": not_run,
     }
+    if replies := manifest.output_check:
+        passed = not any(reply.problem for reply in replies)
+        summary["output_check"] = {"passed": passed, "replies": list(map(asdict, replies))}
     if "search" in manifest.plan and not manifest.stages:
-        return with_search(summary, run)
+        return overruled(with_search(summary, run))
     return summary | {"verdict": judge(summary, manifest.plan)}
 
 
@@ -48,10 +52,15 @@ def summarize_stage(run: StoredRun, index: int) -> dict[str, Any]:
     manifest, stage = run.manifest, run.stage(index)
     samples = Samples(run.batches(index, COLUMNS), stage.start_ns)
     figures = measure(stage, samples)
-    if server := server_figures(stage, run.server_samples(index)):
+    scraped = run.server_samples(index)
+    if server := server_figures(stage, scraped):
         figures["server"] = server
     causes = distortions(manifest, stage, samples, figures)
     notes = observations(manifest, samples, figures, valid=not causes)
+    transfer, seen = transfer_figures(manifest, stage, scraped, figures)
+    if transfer:
+        figures["transfer"] = transfer
+        notes = [*seen, *notes]
     figures |= throughput(manifest.plan, stage, samples, figures)
     figures["valid"] = not causes
     figures["findings"] = [asdict(cause) | {"invalidates": True} for cause in causes] + [asdict(n) for n in notes]

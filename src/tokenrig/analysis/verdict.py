@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenrig.analysis.distribution import Figures
 from tokenrig.analysis.samples import CLIENT_RESOURCES
+from tokenrig.analysis.transfer import NO_TRANSFER, UNPROVEN
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.checks import Check, allowed_failures, parse_check
 
@@ -13,6 +14,7 @@ FAILED = 1
 NO_ANSWER = 3
 KILLED = "killed"
 
+_UNPROVEN = "The checks have no answer, because the KV cache transfer is unproven."
 _CLIENT_BREAKDOWNS = {
     KILLED: "The run was killed, so its results are partial.",
     "worker_died": "A worker died, so the results are partial.",
@@ -44,7 +46,33 @@ def judge(summary: Figures, plan: dict[str, Any]) -> Figures:
         code, text = NO_ANSWER, doubt
     else:
         code, text = 0, _success(summary, plan)
+        text += " The KV cache transfer is unproven." if _having(summary, UNPROVEN) else ""
     return {"exit_code": code, "text": text}
+
+
+def overruled(summary: Figures) -> Figures:
+    """A search's answer counts for nothing if the server was not doing its job."""
+    code = summary["verdict"]["exit_code"]
+    if code in (0, NO_ANSWER) and (failure := next(_wrong_service(summary), None)):
+        return summary | {"verdict": {"exit_code": FAILED, "text": failure}}
+    if code == 0 and _having(summary, UNPROVEN):
+        return summary | {"verdict": {"exit_code": NO_ANSWER, "text": _UNPROVEN}}
+    return summary
+
+
+def _having(summary: Figures, kind: str) -> list[str]:
+    return [name for name, stage in _named(summary) if any(each["kind"] == kind for each in stage["findings"])]
+
+
+def _wrong_service(summary: Figures) -> Iterator[str]:
+    for name in _having(summary, NO_TRANSFER):
+        yield f"No KV cache was transferred in {name}, so the serving was not disaggregated."
+    for reply in summary.get("output_check", {}).get("replies", ()):
+        if reply["problem"]:
+            quote = f': "{reply["reply"][:200]}"' if reply["reply"] else ""
+            moved = any(stage.get("transfer", {}).get("proven") for stage in summary["stages"])
+            cause = " A corrupted KV cache transfer gives such replies." if moved and quote else ""
+            yield f"The output check failed {reply['when']} the load: a reply {reply['problem']}{quote}.{cause}"
 
 
 def _named(summary: Figures) -> Iterator[tuple[str, Figures]]:
@@ -78,6 +106,7 @@ def _failures(summary: Figures, plan: dict[str, Any]) -> Iterator[str]:
         in_warmup = summary["warmup"]["requests"]["failed"] if summary["warmup"] else 0
         where = f" ({in_warmup:,} in the warm-up)" if in_warmup else ""
         yield f"{failed:,} of {finished:,} requests failed{where}" + (f", over the limit of {limit}." if limit else ".")
+    yield from _wrong_service(summary)
     for name, stage in _named(summary):
         only_own_failures = 0 < _own_failures(stage) == stage["requests"]["failed"]
         if stage["complete"] and not (stage["requests"]["succeeded"] or only_own_failures or _lost_a_worker(stage)):
@@ -110,6 +139,8 @@ def _doubts(summary: Figures) -> Iterator[str]:
                 yield f"The checks have no answer, because the client distorted {name}."
             elif check["value"] is None:
                 yield f"The check '{check['check']}' has no answer, because {name} did not measure that figure."
+    if _having(summary, UNPROVEN) and any(stage["checks"] for stage in summary["stages"]):
+        yield _UNPROVEN
     if not summary["complete"]:
         yield "Not every stage ran to its end, so the results are partial."
 

@@ -40,6 +40,8 @@ def _type_of(field: FieldInfo) -> Any:
 def type_at(kind: Any, location: Location) -> Any:
     """The type that belongs there, or None where the schema does not say."""
     for key in location:
+        if isinstance(key, int) and get_origin(kind) in (Union, UnionType):
+            kind = next((each for each in get_args(kind) if get_origin(each) is list), None)
         kind = bare(get_args(kind)[-1]) if get_origin(kind) in (list, dict) else fields_of(kind).get(str(key))
     return kind
 

@@ -9,6 +9,7 @@ from tokenrig.plan.deployment import Deployment
 from tokenrig.plan.economics import Hardware
 from tokenrig.plan.idle_keys import refuse_idle_keys
 from tokenrig.plan.load import Load
+from tokenrig.plan.output_check import OutputCheck
 from tokenrig.plan.search import Search
 from tokenrig.plan.server_metrics import ServerMetrics
 from tokenrig.plan.target import Target
@@ -39,12 +40,29 @@ class Plan(Section):
     server_metrics: ServerMetrics = ServerMetrics()
     checks: Annotated[list[CheckText], Field(max_length=100), BeforeValidator(one_or_many)] = Field([])
     goodput: Annotated[list[RequestLimit], Field(max_length=20), BeforeValidator(one_or_many)] = Field([])
+    output_check: OutputCheck = None
     hardware: Hardware = Hardware()
     max_failures: Annotated[int | str, PlainValidator(_count_or_percent, json_schema_input_type=int | str)] = 0
     seed: Whole = Field(0, ge=0, lt=2**63)
     salt: str | None = Field(None, min_length=1, max_length=200)
     keep_text: bool = False
     out: str | None = Field(None, min_length=1)
+
+    @property
+    def expects_transfer(self) -> bool:
+        if self.server_metrics.expect_transfer is not None:
+            return self.server_metrics.expect_transfer
+        return self.has_prefill_workers
+
+    @property
+    def has_prefill_workers(self) -> bool:
+        return bool(self.deployment and self.deployment.prefill and self.deployment.prefill.count)
+
+    @model_validator(mode="after")
+    def _output_can_be_checked(self) -> Self:
+        if self.output_check and self.target.api in ("embeddings", "rerank"):
+            raise ValueError(f"output_check needs text, and the {self.target.api} API gives none; leave it out")
+        return self
 
     @model_validator(mode="after")
     def _one_server(self) -> Self:

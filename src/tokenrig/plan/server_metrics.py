@@ -37,6 +37,7 @@ class ServerMetrics(Section):
     interval: Annotated[Seconds, AfterValidator(_interval)] = 0.5
     dcgm: Urls = Field([], repr=False)
     prometheus: Prometheus | None = None
+    expect_transfer: bool | None = None  # by default, of a deployment with prefill workers
 
     @property
     def every_url(self) -> list[str]:

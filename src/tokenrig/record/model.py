@@ -86,6 +86,13 @@ class RunEnd(Struct):
     message: str | None = None
 
 
+class CheckedReply(Struct):
+    when: str  # "before" or "after" the load
+    prompt: str
+    reply: str
+    problem: str | None
+
+
 class Manifest(Struct, kw_only=True):
     format: int = FORMAT
     tokenrig: str
@@ -99,4 +106,5 @@ class Manifest(Struct, kw_only=True):
     client: dict[str, Any]  # workers, stamps ("kernel" or "user"), prompt_lengths, and the request settings in force
     stages: list[dict[str, Any]]  # the load of each planned stage
     findings: list[Finding] = []  # from the checks before the load
+    output_check: list[CheckedReply] = []
     end: RunEnd | None = None  # None while it runs, and for ever if it was killed

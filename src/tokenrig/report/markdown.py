@@ -7,6 +7,7 @@ from typing import Any
 from tokenrig.report.comparison import HEADINGS, SIMULATED, method, metric_rows, setup_rows, side_line
 from tokenrig.report.figures import check_outcome, figure, latency, load_label, stage_mark
 from tokenrig.report.text import clean
+from tokenrig.report.transfer import output_check_lines, transfer_groups, transfer_rows
 
 Figures = Mapping[str, Any]
 
@@ -65,6 +66,12 @@ def _run(summary: Figures) -> Iterator[str]:
         outcomes = {trial["stage"]: _OUTCOMES[trial["passed"]] for trial in search["trials"]}
         rows = [[*row, outcomes.get(index, "-")] for index, row in enumerate(rows)]
     yield _table(headings, rows, numbers)
+
+    for group in transfer_groups(summary["stages"]):
+        title, columns = group
+        rows = [[number, *row] for number, row in enumerate(transfer_rows([group]), 1)]
+        yield f"**{_text(title)}**\n\n" + _table(["stage", *columns], rows, range(1, len(columns) + 1))
+    yield from map(_text, output_check_lines(summary))
 
     checks = [
         (check["check"], number, value, _OUTCOMES[passed])

@@ -13,6 +13,7 @@ from tokenrig.report.search import trial_lines
 from tokenrig.report.server import server_block
 from tokenrig.report.text import clean, styled, wrapped
 from tokenrig.report.throughput import throughput_blocks
+from tokenrig.report.transfer import transfer_blocks
 
 WIDTH = 100
 
@@ -30,6 +31,7 @@ def final_report(summary: Figures, folder: Path) -> str:
         _results(summary) if stages else [],
         _delivery(stages) if stages else [],
         server_block(stages, WIDTH),
+        *transfer_blocks(summary, WIDTH),
         *throughput_blocks(summary, WIDTH),
         *breakdown_blocks(stages, WIDTH),
         _section("Requests that did not succeed", _unsuccessful(summary)),

@@ -16,6 +16,7 @@ from tokenrig.load.coordinator import Coordinator, Watcher
 from tokenrig.load.crew import Crew
 from tokenrig.load.machine import describe_machine, usable_cpus
 from tokenrig.load.messages import Job
+from tokenrig.load.output_check import check_output
 from tokenrig.load.preflight import Inspection, check_context, inspect_server
 from tokenrig.load.route import Route
 from tokenrig.load.scrape.scraper import Scraper
@@ -144,6 +145,10 @@ def open_session(
         source = workload.source
         check_context(server, source.longest)
         check_file_limit(workload.stages, workers)
+        with running.first_requests() if running else contextlib.nullcontext():
+            checked = list(check_output(plan, server.route, server.secrets, "before"))
+        if any(reply.problem for reply in checked):
+            view.note("The output check failed before the load, so this run will fail.")
         if plan.load.reset_cache:
             try:
                 reset_cache(server.route)
@@ -160,6 +165,7 @@ def open_session(
         signals.saving = True
         epoch_ns = time.monotonic_ns()
         manifest = _manifest(plan, workload, server, workers, kernel_stamps=bool(stamps))
+        manifest.output_check = checked
         if heaviest:
             manifest.stages = []
         if running:
@@ -197,8 +203,9 @@ def open_session(
         manifest.server |= sources.settle()
         with contextlib.suppress(OSError):  # the first stage will meet the same fault, and report it
             writer.write_manifest(manifest)
-        scraper = Scraper(sources, plan.server_metrics.interval, coordinator, manifest.findings)
+        scraper = Scraper(sources, plan.server_metrics.interval, coordinator, manifest.findings, plan.expects_transfer)
         yield Session(plan, server.route, source, workload.stages, manifest, coordinator, scraper, running)
+        manifest.output_check += check_output(plan, server.route, server.secrets, "after", coordinator.should_end)
         if running:
             _account_for_crash(running, coordinator)
         manifest.end = coordinator.end or RunEnd("finished")
@@ -255,6 +262,7 @@ def _manifest(plan: Plan, workload: OpenWorkload, server: Inspection, workers: i
             "distinct_conversations": workload.source.size,
             "has_data": any(traffic.data for traffic in traffics),
             "has_media": any(traffic.images or traffic.audio or traffic.video for traffic in traffics),
+            **({"expect_transfer": True} if plan.expects_transfer else {}),
             "template_tokens": server.template_tokens,
             "api": route.api,
             "stream": route.options.stream,

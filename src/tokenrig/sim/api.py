@@ -7,6 +7,7 @@ from typing import Annotated, Any, Protocol, TypeVar
 import msgspec
 
 from tokenrig.sim.connection import ApiError
+from tokenrig.sim.handoff import Params
 
 T = TypeVar("T")
 Count = Annotated[int, msgspec.Meta(ge=1)]
@@ -51,6 +52,7 @@ class Ask:
     echo: bool = False
     as_json: bool = False  # the output must be a JSON object
     pooled: bool = False  # the prompt is only read
+    transfer: Params | None = None
 
 
 def forced_tool(offered: list[Any], named: str | None, required: bool) -> str | None:

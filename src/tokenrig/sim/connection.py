@@ -4,11 +4,11 @@ import asyncio
 import socket
 import struct
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from time import monotonic
-from typing import cast
+from typing import Any, cast
 
 import httptools
 import msgspec
@@ -43,7 +43,7 @@ class Connection(asyncio.Protocol):
     """Hands over one request at a time. The handler ends each with `respond`, `finish`, `close` or `reset`."""
 
     def __init__(self, handle: "Callable[[Request, Connection], None]") -> None:
-        self.on_lost: Callable[[], None] | None = None
+        self.on_lost: Callable[[], object] | None = None
         self._handle = handle
         self._parser = httptools.HttpRequestParser(self)
         self._incoming = Request()
@@ -107,6 +107,23 @@ class Connection(asyncio.Protocol):
     def respond(self, status: int, body: bytes, content_type: str = "application/json") -> None:
         self.write(self.head(status, len(body), content_type) + body)
         self.finish()
+
+    def attend(self, handling: Coroutine[Any, Any, None]) -> None:
+        """Go on with this request in a task, which ends if the client leaves."""
+        task = asyncio.get_running_loop().create_task(handling)
+        task.add_done_callback(self._attended)
+        self.on_lost = task.cancel
+
+    def _attended(self, task: asyncio.Task[None]) -> None:
+        try:
+            if not task.cancelled():
+                task.result()
+        except ApiError as error:
+            self.respond(error.status, error.body)
+
+    def local_address(self) -> tuple[str, int]:
+        host, port = self._transport.get_extra_info("sockname")[:2]
+        return host, port
 
     def finish(self) -> None:
         self._busy, self.on_lost = False, None

@@ -18,7 +18,7 @@ from tokenrig.sim.settings import SimSettings
 class _Progress:
     on_token: Callable[[], None]
     arrived: float
-    queued: bool = True
+    admitted: float | None = None
     first: float = 0.0
     last: float = 0.0
 
@@ -36,7 +36,7 @@ class Engine(ABC):
     def submit(self, job: Job, arrived: float, on_token: Callable[[], None]) -> None:
         """Call `on_token` each time that `job.generated` rises."""
         self._jobs[job] = _Progress(on_token, arrived)
-        self._enter(job, arrived)
+        self._enter(job, max(arrived, job.received_at))
 
     def drop(self, job: Job) -> None:
         if self._jobs.pop(job, None):
@@ -57,8 +57,10 @@ class Engine(ABC):
 
     def _note_admission(self, job: Job, now: float) -> None:
         progress = self._jobs[job]
-        if progress.queued:
-            progress.queued = False
+        if progress.admitted is None:
+            progress.admitted = now
+            if job.received_at:
+                self._metrics.external_hits += job.prompt_tokens - job.cached_tokens
             self._metrics.queue.observe(max(0.0, now - progress.arrived))
             if self._settings.prefix_cache:
                 self._metrics.cache_queries += job.prompt_tokens
@@ -75,6 +77,7 @@ class Engine(ABC):
             progress.first = now
             metrics.prompt_tokens += job.prompt_tokens
             metrics.ttft.observe(now - progress.arrived)
+            metrics.prefill.observe(now - (progress.admitted or now))
         else:
             metrics.itl.observe(now - progress.last)
         progress.last = now

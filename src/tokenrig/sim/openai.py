@@ -11,6 +11,7 @@ from msgspec.json import encode
 
 from tokenrig.sim.api import JSON_FORMATS, Ask, Count, Usage, decode, forced_tool
 from tokenrig.sim.connection import ApiError
+from tokenrig.sim.handoff import Params
 from tokenrig.sim.prompt import Turn, apply_template, call_text, content_text, plain_text
 
 
@@ -49,6 +50,7 @@ class _Body(Struct, kw_only=True):
     echo: bool | None = None
     n: Literal[1] | None = None
     response_format: _Format | None = None
+    kv_transfer_params: Params | None = None
 
 
 class _ChatBody(_Body):
@@ -108,7 +110,8 @@ def _ask(body: _Body, tokens: Sequence[Hashable], text: str, limit: int | None, 
     if body.stream_options and not body.stream:
         raise ApiError(400, "Stream options can only be defined when `stream=True`.", "stream_options")
     as_json = bool(writer.tool or (body.response_format and body.response_format.type in JSON_FORMATS))
-    return Ask(body.model, tokens, text, limit, bool(body.stream), writer, bool(body.echo), as_json)
+    stream, echo = bool(body.stream), bool(body.echo)
+    return Ask(body.model, tokens, text, limit, stream, writer, echo, as_json, transfer=body.kv_transfer_params)
 
 
 class _Writer:

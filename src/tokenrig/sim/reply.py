@@ -7,9 +7,12 @@ from functools import partial
 from itertools import islice
 from typing import cast
 
+from msgspec.json import encode
+
 from tokenrig.sim.api import Ask, Usage, Writer
 from tokenrig.sim.connection import LAST_CHUNK, ApiError, Connection, chunk
 from tokenrig.sim.engine import Engine
+from tokenrig.sim.handoff import Params
 from tokenrig.sim.kvcache import block_keys
 from tokenrig.sim.metrics import Metrics
 from tokenrig.sim.scheduler import Job
@@ -30,7 +33,9 @@ class Reply:
         engine: Engine,
         metrics: Metrics,
         settings: SimSettings,
+        offer: Callable[[], Params | None] | None = None,
     ) -> None:
+        self._offer = offer
         self._connection = connection
         self._ask = ask
         self._words = words
@@ -46,7 +51,8 @@ class Reply:
         self._delayed: deque[Callable[[], None]] = deque()
         self._ping_timer: asyncio.TimerHandle | None = None
 
-    def start(self, max_tokens: int, arrived: float) -> None:
+    def start(self, max_tokens: int, arrived: float, received_at: float = 0.0, stops: bool = False) -> None:
+        self._stops = stops or self._fault in ("short", "empty") or self._ask.as_json or self._ask.pooled
         half = max(1, max_tokens // 2)
         length = 1 if self._fault == "empty" else half if self._fault == "short" else max_tokens
         self._fault_at = half if self._fault in _MIDWAY_FAULTS else 0
@@ -58,7 +64,7 @@ class Reply:
         keys = []
         if self._settings.prefix_cache and not ask.pooled:
             keys = block_keys([*ask.tokens, *map(str.lstrip, words)], ask.model or self._settings.model)
-        self._job = Job(len(ask.tokens), length, keys, ask.pooled)
+        self._job = Job(len(ask.tokens), length, keys, ask.pooled, received_at)
         self._connection.on_lost = self._abandon
         if self._ask.stream:
             self._write(self._connection.head(200, None, "text/event-stream; charset=utf-8"))
@@ -111,6 +117,12 @@ class Reply:
         if self._job.generated < self._job.max_tokens:
             return
         body = self._ask.writer.whole(*self._outcome())
+        try:
+            if self._offer and (params := self._offer()):
+                body = b'%b,"kv_transfer_params":%b}' % (body[:-1], encode(params))
+        except ApiError as error:
+            self._connection.respond(error.status, error.body)
+            return
         match self._fault:
             case "reset":
                 self._connection.reset()
@@ -130,7 +142,7 @@ class Reply:
 
     def _outcome(self) -> tuple[str, str, Usage | None]:
         job, empty = self._job, self._fault == "empty"
-        reason = "stop" if self._fault in ("short", "empty") or self._ask.as_json or self._ask.pooled else "length"
+        reason = "stop" if self._stops else "length"
         self._metrics.finished[reason] += 1
         usage = Usage(job.prompt_tokens, job.cached_tokens, 0 if empty else job.generated)
         return "" if empty else "".join(self._unsent), reason, None if self._fault == "no_usage" else usage

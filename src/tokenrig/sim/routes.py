@@ -1,40 +1,38 @@
 """What each route does."""
 
 import hmac
-import random
 import time
 from collections.abc import Callable
 from functools import partial
-from itertools import cycle
 
 from msgspec.json import encode
 
 from tokenrig.sim import anthropic, openai, pooling, responses
 from tokenrig.sim.api import Ask
 from tokenrig.sim.connection import ApiError, Connection, Request
+from tokenrig.sim.decode import Decode
 from tokenrig.sim.engine import make_engine
 from tokenrig.sim.faults import FaultPicker
+from tokenrig.sim.handoff import HANDSHAKE_PATH, READ_PATH, Params
 from tokenrig.sim.kvcache import BLOCK_TOKENS
 from tokenrig.sim.metrics import Metrics
+from tokenrig.sim.prefill import Prefill
 from tokenrig.sim.reply import Reply
 from tokenrig.sim.settings import SimSettings
+from tokenrig.sim.words import continuation
 
 _DEFAULT_OUTPUT_TOKENS = 128
 _PROBE_OUTPUT_TOKENS, _PROBE_INPUT_TOKENS = 2, 100
-# After a space, each is one token in common vocabularies too.
-_VOCABULARY = """the of and to in is that it for on with as at by from they we you time year day way world life hand
-part place work week case point home water room book word side kind head house friend power hour game line end city
-name team idea body back face level door art war good new long great little"""
-_WORDS = [f" {word}" for word in _VOCABULARY.split()]
 
 
 class Routes:
     def __init__(self, settings: SimSettings) -> None:
         self._settings = settings
-        self._metrics = Metrics(settings.model)
+        self._metrics = Metrics(settings.model, transfers=bool(settings.role))
         self._engine = make_engine(settings, self._metrics)
         self._faults = FaultPicker(settings.faults)
-        self._random = random.Random(settings.seed)
+        self._prefill = Prefill(settings, self._metrics) if settings.role == "prefill" else None
+        self._decode = Decode(settings, self._metrics) if settings.role == "decode" else None
         self._max_len = min(settings.max_model_len, self._engine.cache.capacity * BLOCK_TOKENS)
         self._served = list(dict.fromkeys([settings.model, *settings.adapters]))
         self._started = int(time.time())
@@ -51,6 +49,9 @@ class Routes:
             b"/reset_prefix_cache": (b"POST", self._reset_prefix_cache),
             b"/tokenize": (b"POST", self._tokenize),
         }
+        if self._prefill:
+            self._table[HANDSHAKE_PATH.encode()] = b"POST", self._prefill.handshake
+            self._table[READ_PATH.encode()] = b"POST", self._prefill.read
 
     def handle(self, request: Request, connection: Connection) -> None:
         path = request.target.partition(b"?")[0]
@@ -88,9 +89,22 @@ class Routes:
             self._metrics.faults[fault] += 1
             if fault.startswith("http_"):
                 raise ApiError(int(fault.removeprefix("http_")), f"Simulated fault: {fault}.")
-        words = cycle(self._random.choices(_WORDS, k=min(max_tokens, 128)))
-        reply = Reply(connection, ask, words, fault, self._engine, self._metrics, self._settings)
-        reply.start(max_tokens, request.arrived)
+        params, offer = ask.transfer or Params(), None
+        if self._prefill and params.do_remote_decode:
+            offer = partial(self._prefill.offer, ask.tokens, request, connection)
+
+        def answer(damage: int = 0, received_at: float = 0.0) -> None:
+            words, length = continuation(ask.prompt_text, self._settings.seed, damage, max_tokens)
+            reply = Reply(connection, ask, words, fault, self._engine, self._metrics, self._settings, offer)
+            reply.start(length or max_tokens, request.arrived, received_at, stops=bool(length))
+
+        async def receive_and_answer(decode: Decode) -> None:
+            answer(await decode.receive(ask.tokens, params), time.monotonic())
+
+        if self._decode and params.do_remote_prefill:
+            connection.attend(receive_and_answer(self._decode))
+        else:
+            answer()
 
     def _check_model(self, model: str | None) -> None:
         if model and model not in self._served:

@@ -14,6 +14,7 @@ class Job:
     max_tokens: int
     keys: list[int] = field(default_factory=list)  # of the prompt, and of the output to come
     pooled: bool = False  # its one token stands for the result, and is not output
+    received_at: float = 0.0  # when its prompt's KV cache came from a prefill worker, if it did
     generated: int = 0
     cached_tokens: int = 0
     computed: int = 0  # tokens whose KV is in the cache
@@ -81,6 +82,8 @@ class Scheduler:
         job.blocks, job.shared, job.computed = blocks, len(hits), len(hits) * BLOCK_TOKENS
         if not job.generated:
             job.cached_tokens = job.computed
+            if job.received_at:
+                job.computed = job.prompt_tokens - 1
         return True
 
     def _grow(self, job: Job, tokens: int, step: Step) -> bool:

@@ -11,15 +11,18 @@ import selectors
 import signal
 import socket
 import threading
+from collections.abc import Callable
 
 from pydantic import ValidationError
 
 from tokenrig.errors import TokenrigError
-from tokenrig.sim.connection import Connection
+from tokenrig.sim.connection import Connection, Request
 from tokenrig.sim.routes import Routes
 from tokenrig.sim.settings import SimSettings
 
 _BACKLOG = 65_535
+
+Handler = Callable[[Request, Connection], None]
 
 
 class _PreciseSelector(selectors.DefaultSelector):
@@ -40,22 +43,26 @@ def explain(error: ValidationError) -> tuple[str, str]:
 
 
 def serve(settings: SimSettings, host: str, port: int, exit_with_stdin: bool = False) -> None:
+    serve_with(lambda: Routes(settings).handle, host, port, exit_with_stdin)
+
+
+def serve_with(make_handler: Callable[[], Handler], host: str, port: int, exit_with_stdin: bool = False) -> None:
     """Print where the server listens, then serve until SIGINT or SIGTERM."""
     _raise_file_limit()
     with (
         _listen(host, port) as listener,
         asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(_PreciseSelector())) as runner,
     ):
-        runner.run(_serve(settings, listener, exit_with_stdin))
+        runner.run(_serve(make_handler, listener, exit_with_stdin))
 
 
-async def _serve(settings: SimSettings, listener: socket.socket, exit_with_stdin: bool) -> None:
-    loop, stop, routes = asyncio.get_running_loop(), asyncio.Event(), Routes(settings)
+async def _serve(make_handler: Callable[[], Handler], listener: socket.socket, exit_with_stdin: bool) -> None:
+    loop, stop, handle = asyncio.get_running_loop(), asyncio.Event(), make_handler()
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stop.set)
     if exit_with_stdin:
         threading.Thread(target=_terminate_when_stdin_closes, daemon=True).start()
-    server = await loop.create_server(lambda: Connection(routes.handle), sock=listener, backlog=_BACKLOG)
+    server = await loop.create_server(lambda: Connection(handle), sock=listener, backlog=_BACKLOG)
     gc.freeze()  # collections then skip the imported modules, and pause the streams for less
     host, port = listener.getsockname()[:2]
     print(f"listening on http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)

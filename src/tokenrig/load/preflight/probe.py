@@ -25,7 +25,7 @@ NOTIFY_AFTER_S = 3.0
 MOST_EVENTS = 128
 MAX_REPLY_BYTES = 128 << 20
 _HANG_UP_WAIT_MS = 15
-_LENGTH_FIELDS = {
+LENGTH_FIELDS = {
     *("max_tokens", "max_completion_tokens", "max_new_tokens", "max_output_tokens"),
     *("min_tokens", "min_new_tokens", "n_predict"),
 }
@@ -82,7 +82,7 @@ def _persist(client: httpx.Client, route: Route, body: bytes) -> Answer | Refusa
 
 def _body(route: Route, prompt: str, cap: int) -> bytes:
     extra = {
-        name: cap if name in _LENGTH_FIELDS and value not in (None, 0, 1) else value
+        name: cap if name in LENGTH_FIELDS and value not in (None, 0, 1) else value
         for name, value in route.options.extra.items()
     }
     request = Request(route.model, [{"role": "user", "content": prompt}], cap)

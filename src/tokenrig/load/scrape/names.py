@@ -35,6 +35,10 @@ _NAMES = {
         "prefix_hits": "prefix_cache_hits|gpu_prefix_cache_hits",
         "prefix_queries": "prefix_cache_queries|gpu_prefix_cache_queries",
         "preemptions": "num_preemptions",
+        **_histograms(transfer_time="nixl_xfer_time_seconds"),
+        "transfer_bytes": "nixl_bytes_transferred_sum",
+        "failed_transfers": "nixl_num_failed_transfers",
+        "received_tokens": "external_prefix_cache_hits",
     },
     "sglang": {
         "running": "num_running_reqs",
@@ -46,7 +50,9 @@ _NAMES = {
         "preemptions": "num_retracted_requests",
         **_TOKENS,
         **_LATENCIES,
-        **_histograms(queue_time="queue_time_seconds"),
+        **_histograms(queue_time="queue_time_seconds", transfer_time="kv_transfer_latency_ms"),
+        "transfer_bytes": "kv_transfer_total_mb_sum",
+        "failed_transfers": "num_transfer_failed_reqs",
     },
     "trtllm": {
         **_LIKE_VLLM,
@@ -77,6 +83,7 @@ _NAMES = {
 GPU_PREFIX = "DCGM_FI_DEV"
 _ENGINES = {"llamacpp": "llama.cpp"}
 _SCALES = {"gpu_util": 0.01, "energy_j": 0.001}
+_OWN_SCALES = {"kv_transfer_latency_ms_sum": 0.001, "kv_transfer_total_mb_sum": 2.0**20}
 _UNMAPPED_GAUGES = {"vllm": ["num_requests_swapped"], "sglang": ["cache_hit_rate"], "trtllm": ["num_paused_requests"]}
 # Series that differ only in these labels repeat one figure.
 _RANKS = {"tp_rank", "pp_rank", "moe_ep_rank"}
@@ -118,6 +125,7 @@ def common_values(found: Iterable[Series]) -> tuple[str | None, dict[str, float]
             for parts in (choice.split("+") for choice in choices.split("|")):
                 if all(part in present for part in parts):
                     values[common] = _combine(common, [value for part in parts for value in present[part].values()])
+                    values[common] *= _OWN_SCALES.get(parts[0], 1)
                     break
         if prefix == GPU_PREFIX:
             values["gpus"] = float(max(map(len, present.values())))

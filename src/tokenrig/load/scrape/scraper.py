@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ from tokenrig.load.coordinator import Coordinator
 from tokenrig.load.scrape.fetch import TIMEOUT_S, Unavailable
 from tokenrig.load.scrape.page import Page
 from tokenrig.load.scrape.sources import Endpoint, Sources, in_background
+from tokenrig.load.scrape.timings import Timings
 from tokenrig.plan.secrets import scrub
 from tokenrig.record.model import Finding
 
@@ -26,6 +28,8 @@ class Scraper:
     interval: float
     coordinator: Coordinator
     findings: list[Finding]  # the manifest's
+    read_timings: bool = False  # reading TensorRT-LLM's empties them, so it is done only to prove a transfer
+    _timings: dict[str, Timings] = field(default_factory=lambda: defaultdict(Timings))
     _storing: threading.Lock = field(default_factory=threading.Lock)
     _stage: int | None = None  # a reply that comes after its stage was closed is dropped
     _gone: set[str] = field(default_factory=set)
@@ -71,7 +75,7 @@ class Scraper:
             if error.status == _GONE:
                 self._gone.add(endpoint.name)
             return str(error)
-        return self._store(stage, Page(self.coordinator.clock.now(), endpoint.name, text), whole)
+        return self._store(stage, Page(self.coordinator.clock.now(), endpoint.name, text), whole, endpoint)
 
     def _query(self, stage: int, start_ns: int, end_ns: int) -> None:
         if not (query := self.sources.query):
@@ -87,9 +91,11 @@ class Scraper:
             cause = f"it made no scrape within {query.settings.wait:g} s of a stage's end"
             self._report("Prometheus", cause, "Raise server_metrics.prometheus.wait above its scrape interval.")
 
-    def _store(self, stage: int, page: Page, whole: bool) -> str | None:
+    def _store(self, stage: int, page: Page, whole: bool, endpoint: Endpoint | None = None) -> str | None:
         if not (digest := page.digest(whole, self.coordinator.secrets)):
             return "it has no known series"
+        if self.read_timings and whole and endpoint and endpoint.name != "router" and digest[0].engine == "trtllm":
+            digest[0].values |= self._timings[endpoint.name].read(endpoint)
         # A full disk is for the coordinator to report, when it stores its records.
         with self._storing, suppress(OSError):
             if self._stage == stage:

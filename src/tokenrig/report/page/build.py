@@ -10,6 +10,7 @@ from tokenrig.report.page.differences import difference_sections
 from tokenrig.report.page.frame import color, write_frame
 from tokenrig.report.page.opening import opening_of
 from tokenrig.report.page.runs import Figures, Shown
+from tokenrig.report.page.transfer import transfer_sections
 from tokenrig.report.text import clean
 
 PAGE = "report.html"
@@ -34,6 +35,7 @@ def write_page(path: Path, runs: list[tuple[str, StoredRun, Figures]], compariso
             if inner
             else [stages, curves, checks, *details]
         ),
+        *transfer_sections(shown),
         *tables.breakdown_sections(shown),
         tables.failure_section(shown),
         tables.finding_section(shown),

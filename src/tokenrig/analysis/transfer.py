@@ -1,0 +1,164 @@
+"""Whether KV caches moved during a stage, by the workers' own counters, and what that cost."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from tokenrig.analysis.distribution import Figures
+from tokenrig.analysis.server import series
+from tokenrig.record.model import Finding, Manifest, StageRecord
+from tokenrig.record.server import GAUGES, ServerSample
+
+NO_TRANSFER, UNPROVEN = "no_transfer", "transfer_unproven"
+_LEAST_SHARE = 0.9
+_COUNT = "transfer_time_count"
+
+
+@dataclass(frozen=True)
+class _Worker:
+    name: str
+    engine: str
+    growth: dict[str, float]
+    whole: bool  # it was read before and after the stage
+
+    @property
+    def can_tell(self) -> bool:
+        if self.engine == "trtllm":
+            return bool(self.growth.get("timed_requests"))
+        return _COUNT in self.growth or "received_tokens" in self.growth
+
+    @property
+    def moved(self) -> bool:
+        return bool(self.growth.get(_COUNT) or self.growth.get("received_tokens"))
+
+    @property
+    def decodes(self) -> bool:
+        """A worker that tokenrig did not start is known by its having received a cache."""
+        return self.name.startswith("decode-") or (self.moved and not self.name.startswith("prefill-"))
+
+
+def transfer_figures(
+    manifest: Manifest, stage: StageRecord, samples: list[ServerSample], figures: Figures
+) -> tuple[Figures | None, list[Finding]]:
+    """None where no transfer was expected and none was seen. `proven` is None when the counters cannot say."""
+    workers = list(_workers(stage, samples))
+    expected, moved = manifest.client.get("expect_transfer"), any(worker.moved for worker in workers)
+    # A cache that is merely offloaded counts as received tokens too, so those alone start no report.
+    if not (expected or _total(workers, _COUNT)):
+        return None, []
+    deployment = manifest.server.get("deployment") or {}
+    started = sum(process["role"] in ("prefill", "decode") for process in deployment.get("processes", ()))
+    whole = len(workers) >= max(started, 1) and all(worker.whole for worker in workers)
+    telling = [worker for worker in workers if worker.can_tell]
+    silent_decoder = any(w.decodes and not w.can_tell and w.engine == "trtllm" for w in workers)
+    proven = True if moved else False if whole and telling and not silent_decoder else None
+    counted = workers if whole and proven is not None else []
+    count, size, seconds = (_total(counted, name) for name in (_COUNT, "transfer_bytes", "transfer_time_sum"))
+    if proven is False:
+        count, size = 0, 0
+    elif not count:  # received by a connector that has no counters of its own
+        count = size = None
+    succeeded = figures["requests"]["succeeded"]
+    failed = _total(counted, "failed_transfers")
+    transfer = {
+        "proven": proven,
+        "backend": deployment.get("transfer"),
+        "transfers": _rounded(count),
+        "bytes": _rounded(size),
+        "failed": _rounded(failed),
+        "share": min(1.0, count / succeeded) if count is not None and succeeded else None,
+        "mean_ms": _mean_ms(counted, "transfer_time_sum", _COUNT),
+        "bytes_per_s": size / seconds if size and seconds else None,
+    }
+    transfer["ttft_split_ms"] = _split(counted, transfer, figures["ttft_ms"]["mean"])
+    return transfer, list(_findings(transfer, workers, succeeded if expected else 0))
+
+
+def _workers(stage: StageRecord, samples: list[ServerSample]) -> Iterator[_Worker]:
+    sources = defaultdict(list)
+    for sample in sorted(samples, key=lambda sample: sample.at_ns):
+        if sample.engine:
+            sources[sample.source].append(sample)
+    for name, own in sources.items():
+        growth = {key: float(values[-1]) for key, (_, values) in series(own).items() if key not in GAUGES}
+        whole = stage.end_ns is not None and own[0].at_ns <= stage.start_ns and own[-1].at_ns >= stage.end_ns
+        yield _Worker(name, own[0].engine or "", growth, whole)
+
+
+def _total(workers: Iterable[_Worker], name: str) -> float | None:
+    values = [worker.growth[name] for worker in workers if name in worker.growth]
+    return sum(values) if values else None
+
+
+def _rounded(value: float | None) -> int | None:
+    return None if value is None else round(value)
+
+
+def _mean_ms(workers: list[_Worker], total: str, count: str = "") -> float | None:
+    seconds, number = _total(workers, total), _total(workers, count or total.replace("_sum", "_count"))
+    return 1000 * seconds / number if seconds is not None and number else None
+
+
+def _plus(first: float | None, second: float | None) -> float | None:
+    return None if first is None or second is None else first + second
+
+
+def _less(whole: float | None, part: float | None) -> float | None:
+    """None if the part is the larger, since then the two do not describe the same requests."""
+    return None if whole is None or part is None or part > whole else whole - part
+
+
+def _split(workers: list[_Worker], transfer: Figures, ttft_ms: float | None) -> dict[str, float | None]:
+    """Means, since only they add up."""
+    queue = prefill = decode = None
+    engine, moving = workers[0].engine if workers else None, transfer["mean_ms"]
+    if engine == "trtllm":
+        queue = _mean_ms(workers, "context_queue_sum", "context_count")
+        queue = _plus(queue, _mean_ms(workers, "generation_queue_sum", _COUNT))
+        prefill = _mean_ms(workers, "context_prefill_sum", "context_count")
+        decode = _mean_ms(workers, "generation_decode_sum", _COUNT)
+    elif engine == "sglang":  # its workers get a request together, so decode's times overlap all the rest
+        queue = _mean_ms([w for w in workers if w.name.startswith("prefill-")], "queue_time_sum")
+    elif any(worker.decodes for worker in workers):
+        prefills, decodes = ([w for w in workers if w.decodes is side] for side in (False, True))
+        moving = moving and moving * (transfer["share"] or 0)
+        waiting = _mean_ms(decodes, "queue_time_sum")  # which includes the transfer
+        queue = _plus(_mean_ms(prefills, "queue_time_sum"), _less(waiting, moving or 0))
+        prefill, decode = _mean_ms(prefills, "prefill_time_sum"), _mean_ms(decodes, "prefill_time_sum")
+    parts = {"queue": queue, "prefill": prefill, "transfer": moving, "decode": decode}
+    known = [part for part in parts.values() if part is not None]
+    return parts | {"other": _less(ttft_ms, sum(known)) if known else None}
+
+
+def _findings(transfer: Figures, workers: list[_Worker], requests: int) -> Iterator[Finding]:
+    if transfer["failed"]:
+        yield Finding(
+            "failed_transfers",
+            f"The workers counted {transfer['failed']:,} failed KV cache transfers.",
+            "Read the decode workers' logs, and test the link with `tokenrig link`.",
+        )
+    if not requests:
+        return
+    decodes = [worker for worker in workers if worker.decodes]
+    cached = (_total(decodes, "prefix_hits") or 0) / (_total(decodes, "prefix_queries") or 1)
+    if transfer["proven"] is None:
+        yield Finding(
+            UNPROVEN,
+            "The KV cache transfer is unproven: the workers' transfer counters could not be read.",
+            "Turn on every worker's metrics, and give each as --metrics-url if tokenrig did not start it. "
+            "TensorRT-LLM needs return_perf_metrics and perf_metrics_max_requests.",
+        )
+    elif not transfer["proven"] and cached < _LEAST_SHARE:
+        yield Finding(
+            NO_TRANSFER,
+            f"No KV cache was transferred for any of {requests:,} successful requests.",
+            "Decode computed the prompts itself, so these are not a disaggregated deployment's figures. Check that "
+            "prefill's replies carry the transfer parameters, and that the router passes them on.",
+        )
+    elif transfer["share"] is not None and transfer["share"] < _LEAST_SHARE:
+        yield Finding(
+            "few_transfers",
+            f"The workers counted {transfer['transfers']:,} KV cache transfers for {requests:,} successful requests.",
+            "Decode had the other prompts cached, or computed them itself; check each prefill worker's log. "
+            "TensorRT-LLM counts at most perf_metrics_max_requests on each worker.",
+        )

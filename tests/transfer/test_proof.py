@@ -1,0 +1,113 @@
+"""Other engines' counters, and the output check, against scripted servers."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from support.servers import answer, json_response
+
+from tokenrig.errors import TokenrigError
+
+
+@pytest.fixture
+def pages(stack):
+    """Serves what a function gives for each path."""
+
+    def serve(page):
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                body = page(self.path).encode()
+                self.wfile.write(b"HTTP/1.0 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body))
+
+        server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        stack.callback(server.shutdown)
+        return f"http://127.0.0.1:{server.server_port}"
+
+    return serve
+
+
+@pytest.fixture
+def transfer_of(scripted, measure, pages):
+    """Each worker is a function of the path and the number of requests served so far."""
+
+    def run(*workers, path=""):
+        calls = []
+        front = scripted(lambda call: (calls.append(call), answer(call)))
+        urls = [pages(lambda asked, worker=worker: worker(asked, len(calls))) + path for worker in workers]
+        return measure(front.url, server_metrics={"urls": urls, "expect_transfer": True}).summary["stages"][0][
+            "transfer"
+        ]
+
+    return run
+
+
+def trtllm(**times):
+    read = [0]
+
+    def page(path, served):
+        if path != "/perf_metrics":
+            return f"trtllm_request_success_total {served}"
+        fresh, read[0] = served - read[0], served
+        return json.dumps([{"ctx_request_id": 2**63 - 1, "perf_metrics": {"timing_metrics": times}}] * fresh)
+
+    return page
+
+
+def test_trtllm_timings_are_read_around_the_stage(transfer_of):
+    context = {"arrival_time": 1, "first_scheduled_time": 1.002, "first_token_time": 1.012}
+    generation = {"arrival_time": 2, "first_scheduled_time": 2.006, "first_token_time": 2.02}
+    moved = {"kv_cache_transfer_start": 2.001, "kv_cache_transfer_end": 2.005, "kv_cache_size": 4000}
+    transfer = transfer_of(trtllm(**context), trtllm(**generation, **moved), path="/prometheus/metrics")
+    assert (transfer["transfers"], transfer["bytes"], transfer["failed"]) == (3, 12_000, None)
+    split = {"queue": 3, "prefill": 10, "transfer": 4, "decode": 1}
+    assert {part: transfer["ttft_split_ms"][part] for part in split} == pytest.approx(split)
+    assert transfer_of(trtllm(**context), trtllm(**generation))["proven"] is False
+    assert transfer_of(lambda path, n: "[]" if "perf" in path else "trtllm_request_success 1")["proven"] is None
+
+
+def test_sglang_counts_in_milliseconds_and_mebibytes(transfer_of):
+    each = {"latency_ms_count": 1, "latency_ms_sum": 5, "total_mb_sum": 2}
+    transfer = transfer_of(lambda _, n: "\n".join(f"sglang:kv_transfer_{name} {n * v}" for name, v in each.items()))
+    assert (transfer["transfers"], transfer["bytes"], transfer["mean_ms"]) == (3, 6 << 20, pytest.approx(5))
+    assert transfer["ttft_split_ms"]["prefill"] is None
+
+
+def test_a_vllm_connector_without_counters_is_proven_but_not_measured(transfer_of):
+    transfer = transfer_of(lambda _, n: f"vllm:external_prefix_cache_hits_total {16 * n}")
+    assert (transfer["proven"], transfer["transfers"], transfer["share"]) == (True, None, None)
+
+
+def test_the_output_check_waits_for_reasoning_and_finds_forbidden_text(scripted, measure):
+    bodies = []
+
+    def think(call):
+        if call.body.get("temperature") != 0:
+            answer(call)
+            return
+        bodies.append(call.body)
+        done = call.tokens > 32
+        message = {"reasoning_content": "Let me think.", "content": "berlin berlin" if done else None}
+        call.send(json_response({"choices": [{"message": message, "finish_reason": "stop" if done else "length"}]}))
+
+    questions = [{"prompt": "a", "expect": "Berlin"}, {"prompt": "b", "expect": "Berlin", "forbid": "Berlin Berlin"}]
+    summary = measure(scripted(think).url, target={"stream": False}, output_check=questions).summary
+    problems = [reply["problem"] for reply in summary["output_check"]["replies"]]
+    assert problems == [None, "has the forbidden text 'Berlin Berlin'"] * 2
+    assert summary["verdict"]["exit_code"] == 1
+    assert not any(body.get("ignore_eos") for body in bodies)
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ([{"prompt": "a"}], r"output_check\[0\].*text to expect"),
+        ([{"prompt": "a", "expext": "b"}], "did you mean expect"),
+        ([], "is empty"),
+        ("Berlin", "expected true, false, or a list"),
+    ],
+)
+def test_a_bad_output_check_is_refused(measure, value, message):
+    with pytest.raises(TokenrigError, match=message):
+        measure(None, output_check=value)
