@@ -1,0 +1,52 @@
+"""A gate's result as JUnit XML. Only a case that was judged and passed shows as a pass."""
+
+import re
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from tokenrig.gate.render import words
+from tokenrig.gate.render.terminal import plain_details
+from tokenrig.gate.results import CaseResult, GateResult
+from tokenrig.report.comparison import SIMULATED
+from tokenrig.report.text import clean
+
+_NOT_XML = re.compile("[\ufffe\uffff]")  # all that `clean` leaves and XML forbids
+
+
+def junit(result: GateResult) -> bytes:
+    name = clean(result.suite)
+    root = Element("testsuites", name="tokenrig gate")
+    suite = SubElement(root, "testsuite", name=name)
+    properties = SubElement(suite, "properties")
+    facts = {"simulated": str(result.simulated).lower(), "commit": result.commit, "verdict": result.verdict.text}
+    for key, value in facts.items():
+        if value:
+            SubElement(properties, "property", name=key, value=clean(value))
+    cases = list(result.cases)
+    if result.verdict.exit_code and not any(case.outcome in words.FAILURES + words.UNANSWERED for case in cases):
+        # An interruption after the last case, say, must not leave a report that is all green.
+        cases.append(CaseResult(name="(the gate)", outcome="inconclusive", reason=result.verdict.text))
+    suite.extend(_testcase(case, name, result.simulated) for case in cases)
+    if result.waivers:
+        SubElement(suite, "system-out").text = "\n".join(map(words.waiver_line, result.waivers))
+
+    totals = {"tests": str(len(cases)), "time": f"{sum(case.seconds for case in cases):.3f}"}
+    for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
+    suite.attrib |= totals
+    root.attrib |= totals | {key: suite.attrib[key] for key in ("failures", "errors")}
+    indent(root)
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{_NOT_XML.sub("", tostring(root, "unicode"))}\n'.encode()
+
+
+def _testcase(case: CaseResult, suite: str, simulated: bool) -> Element:
+    element = Element("testcase", classname=suite, name=clean(case.name), time=f"{case.seconds:.3f}")
+    heading = [f"SIMULATED: {SIMULATED}"] * simulated + ([f"Test id: {clean(case.test_id)}"] if case.test_id else [])
+    details = "\n".join([*heading, plain_details(case)])
+    if case.outcome in words.FAILURES + words.UNANSWERED:
+        tag = "failure" if case.outcome in words.FAILURES else "error"
+        SubElement(element, tag, type=case.outcome, message=words.headline(case)).text = details
+        return element
+    if case.outcome not in words.PASSES:
+        SubElement(element, "skipped", message=words.headline(case))
+    SubElement(element, "system-out").text = details
+    return element

@@ -1,0 +1,88 @@
+"""A history for terminals and scripts."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import msgspec
+
+from tokenrig.gate.history import CaseKey, Series
+from tokenrig.gate.history.accepting import Accepted
+from tokenrig.gate.history.levels import levels
+from tokenrig.gate.rule import MIN_BASELINE_RUNS
+from tokenrig.report.figures import figure
+from tokenrig.report.text import clean, styled
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def setting(key: CaseKey) -> str:
+    return ", ".join(filter(None, ("SIMULATED" if key.simulated else "", key.model, key.hardware)))
+
+
+def series_data(series: Series) -> dict[str, Any]:
+    measured = len(series.serving())
+    return {
+        "id": series.key.id,
+        **msgspec.structs.asdict(series.key),
+        "runs": len(series.entries),
+        "regressed_runs": sum(entry.verdict == "regressed" for entry in series.entries),
+        "baseline_runs": measured,
+        "stand_ins": len(series.baseline()) - measured,
+        "last_run": series.entries[-1].at if series.entries else None,
+        "metrics": {name: asdict(level) for name, level in levels(series).items()},
+        "accepts": [{"at": accept.at, "reason": accept.reason} for accept in series.accepts],
+    }
+
+
+def series_text(series: Series) -> str:
+    data = series_data(series)
+    runs = (
+        f"{counted(data['runs'], 'run')}, {data['regressed_runs']} regressed, {data['baseline_runs']} in the baseline"
+    )
+    if data["stand_ins"]:
+        runs += f" with {counted(data['stand_ins'], 'stand-in')}"
+    if series.entries:
+        last = series.entries[-1]
+        runs += f"; latest {last.at:%Y-%m-%d %H:%M} UTC, {last.verdict}"
+    lines = [_heading(series.key), f"  {runs}"]
+    if series.accepts:
+        lines.append(f"  accepted {series.accepts[-1].at:%Y-%m-%d}: {clean(series.accepts[-1].reason, 300)}")
+    rows = [("", "baseline", "noise", "latest", "drift")]
+    for name, level in data["metrics"].items():
+        noise = "-" if level["noise"] is None else f"{level['noise']:.1%}"
+        drift = "-" if level["drift"] is None else f"{level['drift']:+.1%}"
+        rows.append((clean(name, 60), figure(level["baseline"]), noise, figure(level["latest"]), drift))
+    return "\n".join(lines + _table(rows))
+
+
+def accepted_text(accepted: Accepted) -> str:
+    measured, baseline = accepted.after.serving(), accepted.after.baseline()
+    regressed = sum(entry.verdict == "regressed" for entry in measured)
+    lines = [
+        _heading(accepted.after.key),
+        f"  The baseline is now {counted(len(measured), 'run')} at the latest level ({regressed} had regressed).",
+    ]
+    if len(baseline) < MIN_BASELINE_RUNS:
+        missing = counted(MIN_BASELINE_RUNS - len(measured), "more run")
+        lines.append(f"  There is no earlier noise to carry over, so a verdict needs {missing} with --record.")
+    elif len(baseline) > len(measured):
+        lines.append(
+            f"  The old noise is carried over until there are {MIN_BASELINE_RUNS}, so the next run has a verdict."
+        )
+    rows = [("", "was", "now", "change")]
+    for name, (old, new) in accepted.moves.items():
+        change = f"{new / old - 1:+.1%}" if old and new is not None else "-"
+        rows.append((clean(name, 60), figure(old), figure(new), change))
+    return "\n".join(lines + _table(rows))
+
+
+def _heading(key: CaseKey) -> str:
+    return f"{styled(clean(key.label, 300), 'bold')}  {clean(setting(key), 300)}  {styled(key.id, 'dim')}"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows]

@@ -1,0 +1,94 @@
+"""What every output says about a case, as plain text."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tokenrig.gate.results import CaseResult, MetricResult, Outcome, WaiverNote
+from tokenrig.plan.checks import parse_check
+from tokenrig.report.figures import figure, latency, load_label
+from tokenrig.report.text import clean
+
+WORST_FIRST: tuple[Outcome, ...] = (
+    "failed",
+    "regressed",
+    "inconclusive",
+    "no_baseline",
+    "not_run",
+    "xfailed",
+    "improved",
+    "seeded",
+    "skipped",
+    "pass",
+)
+FAILURES = ("failed", "regressed")
+UNANSWERED = ("inconclusive", "no_baseline", "not_run")
+PASSES = ("pass", "improved")
+HEADINGS = ("load", "metric", "baseline", "value", "change", "noise", "runs", "verdict")
+NUMBERS = range(2, 7)
+
+_NOTE_KINDS = {"stale": "Stale waiver", "expired": "Expired waiver", "unneeded": "Waiver no longer needed"}
+
+
+def label(outcome: str) -> str:
+    return outcome.replace("_", " ")
+
+
+def headline(case: CaseResult) -> str:
+    return clean(f"{label(case.outcome)}: {case.reason}" if case.reason else label(case.outcome))
+
+
+def tally(cases: Sequence[CaseResult]) -> str:
+    counts = Counter(case.outcome for case in cases)
+    parts = ", ".join(f"{counts[outcome]} {label(outcome)}" for outcome in WORST_FIRST if counts[outcome])
+    return f"{len(cases)} case{'s' * (len(cases) != 1)}" + (f": {parts}" if parts else "")
+
+
+def metric_row(metric: MetricResult) -> list[str]:
+    """The cells under HEADINGS."""
+    amount = latency if parse_check(f"{metric.metric} < 1").is_time else figure
+    return [
+        clean(load_label(metric.load), 40),
+        clean(metric.metric, 40),
+        amount(metric.baseline),
+        amount(metric.value),
+        _change(metric.change),
+        "-" if metric.noise is None else f"{figure(metric.noise * 100)}%",
+        str(metric.samples),
+        label(metric.verdict),
+    ]
+
+
+def remarks(case: CaseResult) -> Iterator[str]:
+    """Whatever helps to explain the outcome, a line each."""
+    if case.waiver:
+        yield clean(f"Waiver: {case.waiver}")
+    for metric in case.metrics:
+        if metric.drift is not None:
+            where = f"{metric.metric} at {load_label(metric.load)}"
+            yield clean(f"Drift: {where} is {_change(metric.drift)} from the accepted baseline")
+    for option in case.option_changes:
+        yield f"Option changed: {clean(option.key, 200)}: {_setting(option.before)} -> {_setting(option.after)}"
+    for moved in case.server_changes:
+        yield f"Moved in the server: {clean(moved.name, 200)}: {_reading(moved.before)} -> {_reading(moved.after)}"
+
+
+def waiver_line(note: WaiverNote) -> str:
+    return clean(f"{_NOTE_KINDS[note.kind]} ({note.where}): {note.text}")
+
+
+def _change(share: float | None) -> str:
+    if share is None:
+        return "-"
+    return f"{share:+.1%}" if share < 9.9 else f"x{figure(share + 1)}"
+
+
+def _setting(value: Any) -> str:
+    if value is None:
+        return "(not set)"
+    return clean(value if isinstance(value, str) and value else json.dumps(value, default=str), 200)
+
+
+def _reading(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
