@@ -9,7 +9,7 @@ from support.cli import wait_until
 from support.real import fetch
 
 FAST = {"transfer": "socket", "ttft_ms": 1}
-BODY = {"prompt": "one two three " * 20, "max_tokens": 12}
+BODY = {"prompt": "one two three " * 20, "max_tokens": 12, "temperature": 0}
 
 
 def complete(url, headers=None, **fields):

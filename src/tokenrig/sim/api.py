@@ -52,6 +52,7 @@ class Ask:
     echo: bool = False
     as_json: bool = False  # the output must be a JSON object
     pooled: bool = False  # the prompt is only read
+    greedy: bool = False  # at temperature 0, equal prompts get equal replies
     transfer: Params | None = None
 
 

@@ -50,6 +50,7 @@ class _Body(Struct, kw_only=True):
     echo: bool | None = None
     n: Literal[1] | None = None
     response_format: _Format | None = None
+    temperature: float | None = None
     kv_transfer_params: Params | None = None
 
 
@@ -110,8 +111,10 @@ def _ask(body: _Body, tokens: Sequence[Hashable], text: str, limit: int | None, 
     if body.stream_options and not body.stream:
         raise ApiError(400, "Stream options can only be defined when `stream=True`.", "stream_options")
     as_json = bool(writer.tool or (body.response_format and body.response_format.type in JSON_FORMATS))
-    stream, echo = bool(body.stream), bool(body.echo)
-    return Ask(body.model, tokens, text, limit, stream, writer, echo, as_json, transfer=body.kv_transfer_params)
+    stream, echo, greedy = bool(body.stream), bool(body.echo), body.temperature == 0
+    return Ask(
+        body.model, tokens, text, limit, stream, writer, echo, as_json, greedy=greedy, transfer=body.kv_transfer_params
+    )
 
 
 class _Writer:

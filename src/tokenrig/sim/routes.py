@@ -1,6 +1,7 @@
 """What each route does."""
 
 import hmac
+import random
 import time
 from collections.abc import Callable
 from functools import partial
@@ -31,6 +32,7 @@ class Routes:
         self._metrics = Metrics(settings.model, transfers=bool(settings.role))
         self._engine = make_engine(settings, self._metrics)
         self._faults = FaultPicker(settings.faults)
+        self._random = random.Random(settings.seed)
         self._prefill = Prefill(settings, self._metrics) if settings.role == "prefill" else None
         self._decode = Decode(settings, self._metrics) if settings.role == "decode" else None
         self._max_len = min(settings.max_model_len, self._engine.cache.capacity * BLOCK_TOKENS)
@@ -89,12 +91,13 @@ class Routes:
             self._metrics.faults[fault] += 1
             if fault.startswith("http_"):
                 raise ApiError(int(fault.removeprefix("http_")), f"Simulated fault: {fault}.")
+        seed = self._settings.seed if ask.greedy else self._random.getrandbits(64)
         params, offer = ask.transfer or Params(), None
         if self._prefill and params.do_remote_decode:
             offer = partial(self._prefill.offer, ask.tokens, request, connection)
 
         def answer(damage: int = 0, received_at: float = 0.0) -> None:
-            words, length = continuation(ask.prompt_text, self._settings.seed, damage, max_tokens)
+            words, length = continuation(ask.prompt_text, seed, damage, max_tokens)
             reply = Reply(connection, ask, words, fault, self._engine, self._metrics, self._settings, offer)
             reply.start(length or max_tokens, request.arrived, received_at, stops=bool(length))
 
