@@ -4,9 +4,9 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from tokenrig.gate.backtest import Trial, daily_trials, replay
+from tokenrig.gate.backtest import Trial, daily_trials, replay, settle
 from tokenrig.gate.daily import read_days
-from tokenrig.gate.rule import DEFAULT_MOST_RUNS, MIN_BASELINE_RUNS, Metric, judge
+from tokenrig.gate.rule import DEFAULT_MOST_RUNS, MIN_BASELINE_RUNS, Metric
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from support.gate_noise import HEAVY_TAILS, by_day, noisy_trials, normal
@@ -33,16 +33,10 @@ def together(label: str, trials: list[Trial]) -> None:
     third = len(trials) // 3
     outcomes: Counter[str] = Counter()
     for case in zip(trials[:third], trials[third:], trials[2 * third :], strict=False):
-        most = min(len(trial.runs) for trial in case)
-        for used in range(1, most + 1):
-            verdicts = {
-                judge(metric, history, runs[:used], used < most).verdict
-                for metric, (history, runs) in zip((THROUGHPUT, TIME, TIME), case, strict=True)
-            }
-            if "rerun" not in verdicts:
-                break
+        ends = [settle(metric, *trial) for metric, trial in zip((THROUGHPUT, TIME, TIME), case, strict=True)]
+        verdicts = {judgement.verdict for judgement, _ in ends}
         outcomes[next((v for v in ("regressed", "inconclusive") if v in verdicts), "pass")] += 1
-        outcomes["runs"] += used
+        outcomes["runs"] += max(used for _, used in ends)
     false, unsure, runs = (outcomes[key] / third for key in ("regressed", "inconclusive", "runs"))
     print(f"| {label}, three metrics together | {false:.2%} | {unsure:.1%} | {runs:.2f} | | |")
 

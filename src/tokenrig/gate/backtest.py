@@ -10,6 +10,7 @@ from tokenrig.errors import TokenrigError
 from tokenrig.gate.daily import read_days
 from tokenrig.gate.history import History
 from tokenrig.gate.history.database import MAGIC
+from tokenrig.gate.history.levels import known_metric
 from tokenrig.gate.history.series import values_of
 from tokenrig.gate.rule import MIN_BASELINE_RUNS, NOISE_RUNS, Judgement, Metric, judge, metric_named
 
@@ -99,6 +100,7 @@ def _history_series(path: Path, tolerance: float, most_runs: int) -> list[_Serie
             )
             for series in history.all_series()
             for name in series.metric_names
+            if known_metric(name)
         ]
 
 

@@ -15,9 +15,9 @@ Verdict = Literal["pass", "regressed", "improved", "inconclusive", "rerun", "no_
 MIN_BASELINE_RUNS = 5
 DEFAULT_MOST_RUNS = 6
 DEFAULT_TOLERANCE = 0.05
+LEVEL_RUNS = 20
 NOISE_RUNS = 50
 
-_LEVEL_RUNS = 20
 _CONFIDENCE = 0.99
 # A pass rules out twice the tolerance by this many standard errors: 95% at the end, 99% while more runs are on offer.
 _PASS_ERRORS = 1.645
@@ -85,7 +85,7 @@ def judge(metric: Metric, history: Sequence[float], runs: Sequence[float], may_r
     past = [metric.log(earlier) for earlier in history[-NOISE_RUNS:]]
     noise = noise_of(past)
     # A short window follows a quiet case as its level wanders; a noisy case needs a long one to find its level.
-    level = history[-(_LEVEL_RUNS if noise < metric.tolerance / 2 else NOISE_RUNS) :]
+    level = history[-(LEVEL_RUNS if noise < metric.tolerance / 2 else NOISE_RUNS) :]
     baseline = median(level)
     error = _standard_error(noise, len(level), [metric.log(run) for run in runs])
     verdict = _verdict(metric, baseline, runs, error, significant(error, len(past)), may_rerun)
