@@ -29,7 +29,7 @@ class MetricResult(Struct, kw_only=True):
     verdict: MetricVerdict
     baseline: float | None = None
     value: float | None = None
-    samples: int = 0  # how many runs of the candidate were judged
+    samples: int = 0  # the earlier runs behind the baseline; with --against, the rounds
     change: float | None = None
     noise: float | None = None
     drift: float | None = None

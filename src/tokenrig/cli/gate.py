@@ -1,0 +1,123 @@
+"""`tokenrig gate`."""
+
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tokenrig.cli.flags import FLAGS
+from tokenrig.cli.output import show, show_error
+from tokenrig.errors import TokenrigError
+
+if TYPE_CHECKING:
+    from tokenrig.gate.cases import Case
+    from tokenrig.gate.options import Options
+
+_SET = next(flag for group in FLAGS.values() for flag in group if flag.name == "--set")
+
+
+def _path(text: str) -> Path:
+    if not text:
+        raise ValueError("expected a path")
+    return Path(os.path.expanduser(text))
+
+
+def _shard(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", text)):
+        raise ValueError("expected I/N, such as 1/4")
+    return int(found[1]), int(found[2])
+
+
+@click.command("gate")
+@click.argument("suites", nargs=-1, required=True, type=_path, metavar="SUITE...")
+@click.option("--history", type=_path, metavar="FILE", help="The earlier runs to judge against.")
+@click.option("--record", is_flag=True, help="Add this gate's runs to the history, starting it if need be.")
+@click.option("--against", type=_path, metavar="PLAN", help="Judge against this plan's server, in paired rounds.")
+@click.option("--commit", metavar="SHA", help="What is being judged. Default: from the CI system, or git.")
+@click.option("--waives", type=_path, multiple=True, metavar="FILE", help="Cases to skip, or that may fail.")
+@click.option("--platform", metavar="NAME", help="Also apply the waivers written for this platform.")
+@click.option("--select", multiple=True, metavar="PATTERN|TEST_ID", help="Run only these cases; repeatable.")
+@click.option("--shard", type=_shard, metavar="I/N", help="Run the I-th of N parts of the cases.")
+@click.option("--list", "listing", is_flag=True, help="Print the cases that would run, and start nothing.")
+@click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Set a key in every case.")
+@click.option(
+    "--mode", "modes", multiple=True, type=click.Choice(["e2e", "ctx_only", "gen_only"]), help="Default: all."
+)
+@click.option("--model-map", multiple=True, metavar="ALIAS=PATH|FILE", help="Where a perf-sanity file's models are.")
+@click.option("--sim", is_flag=True, help="Put the simulator in place of every case's server.")
+@click.option("--scale", type=float, default=1.0, metavar="F", help="Multiply lengths, concurrency and requests by F.")
+@click.option("--out", type=_path, metavar="DIR", help="Default: runs/gate-DATE-TIME.")
+@click.option("--resume", is_flag=True, help="Carry on with the gate in --out.")
+@click.option("--junit", type=_path, metavar="FILE", help="Write JUnit XML.")
+@click.option("--markdown", type=_path, metavar="FILE", help="Write a summary for a pull request.")
+@click.option("--json", type=_path, metavar="FILE", help="Write a copy of gate.json.")
+@click.option("--quiet", "-q", is_flag=True, help="Show no progress, only the final table.")
+def command(suites: tuple[Path, ...], listing: bool, settings: tuple[str, ...], quiet: bool, **flags: Any) -> None:
+    """Start each case's deployment, run it, and judge it against its history.
+
+    A SUITE is a file of cases, one plan, or a TensorRT-LLM perf-sanity file.
+
+    \b
+    tokenrig gate suite.yaml --history perf.db --record
+    tokenrig gate suite.yaml --history perf.db --junit gate.xml
+    tokenrig gate suite.yaml --against main.yaml
+
+    Exit codes: 0 passed, or seeding the history; 1 a case failed or regressed; 2 bad input, or a server did not
+    start; 3 no baseline, or inconclusive; 130 or 143 interrupted.
+    """
+    from tokenrig.gate.cases import load_cases
+    from tokenrig.gate.options import Options
+    from tokenrig.report.live import NotesView, live_view
+
+    outputs = {name: path for name in ("junit", "markdown", "json") if (path := flags.pop(name))}
+    assert _SET.gather
+    options = Options(overrides=_SET.gather("--set", settings), **flags)
+    cases = load_cases(suites, options, NotesView().note)
+    if listing:
+        _list(cases, options)
+        return
+    _check_outputs(outputs, suites, options)
+
+    from tokenrig.gate import render
+    from tokenrig.gate.run import as_json, run_gate
+
+    with live_view(quiet) as view:
+        result = run_gate(cases, options, view)
+    code = result.verdict.exit_code
+    writers = {"junit": render.junit, "markdown": lambda gate: render.markdown(gate).encode(), "json": as_json}
+    for name, path in outputs.items():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(writers[name](result))
+        except OSError as error:
+            show_error(f"--{name}: cannot write {path}: {error.strerror}; --resume writes it without running again")
+            code = code or 3
+    show(render.terminal_report(result))
+    raise click.exceptions.Exit(code)
+
+
+def _list(cases: list["Case"], options: "Options") -> None:
+    from tokenrig.gate.cases import chosen
+    from tokenrig.gate.run import waivers_of
+    from tokenrig.report.text import clean
+
+    waivers = waivers_of(options)
+    for case in chosen(cases, options):
+        waiver = waivers.find(case.names)
+        show("\t".join(map(clean, filter(None, (case.name, case.test_id, waiver and waiver.kind.upper())))))
+
+
+def _check_outputs(outputs: dict[str, Path], suites: tuple[Path, ...], options: "Options") -> None:
+    inputs = filter(None, (*suites, *options.waives, options.history, options.against, options.out))
+    taken = {os.path.realpath(path) for path in inputs}
+    for name, path in outputs.items():
+        if os.path.realpath(path) in taken:
+            raise TokenrigError(f"--{name}: {path} is already in use for something else; give another file")
+        taken.add(os.path.realpath(path))
+        nearest = next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
+        if os.path.isdir(nearest) == (nearest is path) or not os.access(nearest, os.W_OK):
+            raise TokenrigError(f"--{name}: cannot write a file at {path}; give another")
+    if options.history and options.out and options.history.resolve().is_relative_to(options.out.resolve()):
+        raise TokenrigError("--history: must outlast one gate's folder; give a file outside --out")

@@ -1,0 +1,207 @@
+"""From suite files to the cases that the gate runs, in the order that it runs them."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from tokenrig.compat.trtllm import convert, document
+from tokenrig.errors import TokenrigError
+from tokenrig.gate.options import Options
+from tokenrig.gate.rule import DEFAULT_MOST_RUNS, DEFAULT_TOLERANCE, Metric, metric_named
+from tokenrig.gate.stand_in import scale_down, simulate
+from tokenrig.plan import suite as suites
+from tokenrig.plan.explain import dotted, explain
+from tokenrig.plan.gate import GateSection
+from tokenrig.plan.overrides import apply_overrides
+from tokenrig.plan.read import read_plan
+from tokenrig.plan.schema import Plan
+
+Note = Callable[[str], None]
+
+_OF_THE_SERVER = {"url", "model", "api_key", "headers", "proxy", "tls"}
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    test_ids: tuple[str, ...]
+    suite: str
+    plan: Plan
+    metrics: tuple[Metric, ...]  # empty for the defaults, which depend on what the case can measure
+    tolerance: float
+    most_runs: int
+    baseline: Plan | None = None  # for --against
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Everything that selects or waives it. A pytest id also counts without its file and function."""
+        inner = (each.partition("[")[2].removesuffix("]") for each in self.test_ids if "::" in each)
+        return (self.name, *self.test_ids, *filter(None, inner))
+
+    @property
+    def test_id(self) -> str | None:
+        return next((each for each in self.test_ids if "::" in each), None)
+
+
+class Problems:
+    """Gathers every mistake, so that one attempt shows them all."""
+
+    def __init__(self) -> None:
+        self._cases: dict[str, list[str]] = {}
+
+    def add(self, name: str, error: TokenrigError) -> None:
+        for line in str(error).splitlines():
+            self._cases.setdefault(line, []).append(name)
+
+    def refuse(self) -> None:
+        lines = [
+            f"{problem} (case {names[0]}{f' and {len(names) - 1} more' if names[1:] else ''})"
+            for problem, names in self._cases.items()
+        ]
+        if lines[suites.MAX_PROBLEMS :]:
+            lines[suites.MAX_PROBLEMS :] = ["there are more problems; fix these first"]
+        if lines:
+            raise TokenrigError("\n".join(lines))
+
+
+def load_cases(suite_path: Path | Sequence[Path], options: Options, note: Note = lambda _: None) -> list[Case]:
+    """Every case of every file, validated; `chosen` narrows them."""
+    paths = [suite_path] if isinstance(suite_path, Path) else list(dict.fromkeys(suite_path))
+    kinds = [document.kind_of(document.read(path).data) if _is_trtllm(path) else None for path in paths]
+    if options.modes and "disaggregated" not in kinds:
+        raise TokenrigError("--mode: only a disaggregated perf-sanity file has modes; leave it out")
+    if options.model_map and not any(kinds):
+        raise TokenrigError("--model-map: only TensorRT-LLM's files have model aliases; leave it out")
+    notes: list[str] = []
+    against = suites.read_suite(options.against) if options.against else None
+    cases, problems = [], Problems()
+    for path, kind in zip(paths, kinds, strict=True):
+        suite = _read(path, kind, options, notes.append)
+        for written in suite.cases:
+            try:
+                case = _case(written, suite.name, options, notes.append)
+                cases.append(_with_baseline(case, against, options, notes.append) if against else case)
+            except TokenrigError as error:
+                problems.add(written.name, error)
+    problems.refuse()
+    for text in dict.fromkeys(notes):
+        note(text)
+    return cases
+
+
+def chosen(cases: Sequence[Case], options: Options) -> list[Case]:
+    """Those that --select and --shard leave. Cases with equal deployments come together, so as to share one."""
+    for pattern in options.select:
+        if not any(_matches(case, pattern) for case in cases):
+            names = [case.name for case in cases]
+            near = get_close_matches(pattern[:240], names, n=3) or names[:3]
+            raise TokenrigError(f"--select: no case matches {pattern[:240]!r}; use one such as {', '.join(near)}")
+    groups: dict[str, list[Case]] = {}
+    for case in cases:
+        if not options.select or any(_matches(case, pattern) for pattern in options.select):
+            groups.setdefault(deployment_key(case.plan), []).append(case)
+    ordered = [case for group in groups.values() for case in group]
+    for name, count in Counter(case.name for case in ordered).items():
+        if count > 1:
+            raise TokenrigError(f"{count} files have a case {name}; rename one, or give the files to separate gates")
+    which, shards = options.shard or (1, 1)
+    return [case for index, case in enumerate(ordered) if index * shards // len(ordered) == which - 1]
+
+
+def deployment_key(plan: Plan) -> str:
+    return json.dumps(plan.deployment and plan.deployment.model_dump(mode="json"), sort_keys=True)
+
+
+def _matches(case: Case, pattern: str) -> bool:
+    # A test id has brackets, which a pattern would read as a set of letters.
+    return any(fnmatchcase(name, pattern.replace("[", "[[]")) for name in case.names)
+
+
+def _is_trtllm(path: Path) -> bool:
+    return os.path.isfile(path) and document.recognises(path)  # a pipe can be read only once
+
+
+def _overrides(options: Options, part: str) -> dict[str, Any]:
+    """With --sim, keys of the deployment are meant for the simulator, and so wait until it is in place."""
+
+    def part_of(key: str) -> str:
+        section = key.partition(".")[0]
+        return "gate" if section == "gate" else "sim" if section == "deployment" and options.sim else "plan"
+
+    return {key: value for key, value in options.overrides.items() if part_of(key) == part}
+
+
+def _flag_names(options: Options) -> dict[str, str]:
+    return {key: f"--set {key}" for key in options.overrides}
+
+
+def _read(path: Path, kind: str | None, options: Options, note: Note) -> suites.Suite:
+    if not kind:
+        return suites.read_suite(path, _overrides(options, "plan"), _flag_names(options))
+    data, notes = convert.to_run(path, options.model_map, None, options.modes if kind == "disaggregated" else ())
+    for text in () if options.sim else notes:
+        note(f"{path.name}: {text}")
+    suite = suites.read_suite(data, _overrides(options, "plan"), _flag_names(options))
+    return suite if "cases" in data else suites.Suite(path.stem, [replace(suite.cases[0], name=path.stem)])
+
+
+def _case(written: suites.Case, suite: str, options: Options, note: Note) -> Case:
+    plan = _fitted(written.plan, options, note)
+    if not (plan.deployment or plan.target.url):
+        raise TokenrigError("there is no server to measure; give a deployment or target.url, or use --sim")
+    for key in ("search", "out", "salt"):
+        if getattr(plan, key):
+            note(f"The gate does not use a plan's `{key}`.")
+    plan = plan.model_copy(update={"search": None, "out": None, "salt": None})
+    section = _section(written, options)
+    if options.against and (section.metrics or section.most_runs):
+        note("--against judges as `tokenrig compare` does, so gate.metrics and gate.most_runs are not used.")
+    tolerance = section.tolerance or DEFAULT_TOLERANCE
+    metrics = (metric_named(_spelled(name), own or tolerance) for name, own in (section.metrics or {}).items())
+    most_runs = section.most_runs or DEFAULT_MOST_RUNS
+    return Case(written.name, written.ids, suite, plan, tuple(dict.fromkeys(metrics)), tolerance, most_runs)
+
+
+def _section(written: suites.Case, options: Options) -> GateSection:
+    data = {"gate": dict(written.gate)}
+    apply_overrides(data, _overrides(options, "gate"))
+    try:
+        return GateSection.model_validate(data["gate"])
+    except ValidationError as error:
+        raise TokenrigError(explain(error, GateSection, lambda at: dotted(("gate", *at)))) from None
+
+
+def _spelled(metric: str) -> str:
+    """The one spelling that the history knows."""
+    return metric.strip().replace("_ms.", ".").replace(".median", ".p50")
+
+
+def _fitted(plan: Plan, options: Options, note: Note) -> Plan:
+    if not options.sim and options.scale == 1:
+        return plan
+    keys = plan.model_dump(exclude_unset=True)
+    if options.sim:
+        simulate(plan, keys, note)
+    if options.scale < 1:
+        scale_down(keys, options.scale, note)
+    return read_plan(keys, _overrides(options, "sim"), _flag_names(options))
+
+
+def _with_baseline(case: Case, against: suites.Suite, options: Options, note: Note) -> Case:
+    """The baseline gives only the server. If it is a suite, that is the server of its case of the same name."""
+    other = (against.named(case.name) if against.cases[1:] else against.cases)[0].plan
+    if not (other.deployment or other.target.url):
+        raise TokenrigError(f"--against: {options.against} has no server; give it a deployment or target.url")
+    other = _fitted(other, replace(options, overrides={}), note)
+    # The candidate's key and headers are for the candidate alone.
+    target = case.plan.target.model_copy(update={name: getattr(other.target, name) for name in _OF_THE_SERVER})
+    server = {"target": target, "deployment": other.deployment, "server_metrics": other.server_metrics}
+    return replace(case, baseline=case.plan.model_copy(update=server))

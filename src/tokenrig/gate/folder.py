@@ -1,0 +1,95 @@
+"""The gate's folder: a place for each case, and the progress from which --resume carries on."""
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+
+import msgspec
+
+from tokenrig.errors import TokenrigError
+from tokenrig.gate.cases import Case
+from tokenrig.gate.history import Entry
+from tokenrig.gate.options import Options
+from tokenrig.gate.results import CaseResult
+from tokenrig.plan.secrets import public_plan
+from tokenrig.record.files import replace_file
+
+RESULT = "gate.json"
+TREND = "trend.html"
+_LOCK = ".gate"
+_DONE = "case.json"
+
+
+class Done(msgspec.Struct):
+    """A case that ran. This is saved before the history is written, and an entry's id lets it in only once."""
+
+    result: CaseResult
+    entries: list[Entry] = []
+    fingerprint: str = ""
+
+
+def new_folder_name() -> Path:
+    stem = f"runs/gate-{datetime.now(UTC):%Y%m%d-%H%M%S}"
+    return Path(stem if not os.path.lexists(stem) else f"{stem}-{os.urandom(3).hex()}")
+
+
+@contextmanager
+def claimed(folder: Path, resume: bool) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        held = os.listdir(folder)
+        if held and _LOCK not in held:
+            raise TokenrigError(f"{folder} already holds other files; give --out a new or empty folder")
+        if held and not resume:
+            raise TokenrigError(f"{folder} already holds a gate; add --resume, or give --out a new or empty folder")
+        lock = (folder / _LOCK).open("ab")
+    except OSError as error:
+        raise TokenrigError(f"cannot write to {folder}: {error.strerror}; give --out another folder") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # some network file systems have no locks
+            if isinstance(error, BlockingIOError):
+                raise TokenrigError(f"another gate is using {folder}; wait for it, or give another --out") from None
+        yield
+
+
+def case_folder(folder: Path, case: Case) -> Path:
+    plain = re.sub(r"[^A-Za-z0-9_=,+-]", "_", case.name)[:120]
+    # The hash tells apart names that are spelled alike here, or on a file system that ignores case.
+    return folder / "cases" / (plain if plain.lower() == case.name else f"{plain}-{_digest(case.name)[:8]}")
+
+
+def next_free(folder: Path) -> Path:
+    return next(path for number in count(1) if not os.path.lexists(path := folder / str(number)))
+
+
+def fingerprint(case: Case, options: Options) -> str:
+    """Of all that a saved result depends on."""
+    plans = [plan and public_plan(plan) for plan in (case.plan, case.baseline)]
+    history = options.history and os.path.abspath(options.history)
+    parts = [plans, case.metrics, case.tolerance, case.most_runs, history, options.record, options.commit]
+    return _digest(json.dumps(parts, sort_keys=True, default=repr))
+
+
+def save(place: Path, done: Done) -> None:
+    place.mkdir(parents=True, exist_ok=True)
+    replace_file(place / _DONE, msgspec.json.encode(done))
+
+
+def saved(place: Path) -> Done | None:
+    try:
+        return msgspec.json.decode((place / _DONE).read_bytes(), type=Done)
+    except (OSError, msgspec.DecodeError, RecursionError):
+        return None
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()

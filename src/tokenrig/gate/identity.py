@@ -1,0 +1,90 @@
+"""Which series of the history a stage belongs to, and which commit is being judged."""
+
+import hashlib
+import os
+import subprocess
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+from tokenrig.gate.cases import Case
+from tokenrig.gate.history import CaseKey, case_key
+from tokenrig.load.machine import describe_machine
+from tokenrig.plan.secrets import public_plan
+from tokenrig.runner.result import Run
+
+_OF_THE_REQUESTS = ("api", "stream", "body", "null_fields", "content_parts", "ignore_eos", "keep_alive")
+_AROUND_THE_STAGES = ("warmup_requests", "warmup_duration", "reset_cache")
+_SAMPLE_BYTES = 1 << 20
+
+
+def stage_keys(case: Case, run: Run) -> Iterator[CaseKey]:
+    """One for each stage of the run. Nothing in them changes with the port, the URL, the salt or a file's folder."""
+    plan, written = case.plan, public_plan(case.plan)
+    workload = _placeless(written.get("workload", {}))
+    if not plan.workload.data:
+        workload |= plan.workload.model_dump(mode="json", include={"input_tokens", "output_tokens"})
+    workload |= _only(written.get("target", {}), _OF_THE_REQUESTS) | _only(written, ("seed",))
+    around = _only(written.get("load", {}), _AROUND_THE_STAGES)
+    model = _name_of((plan.deployment and plan.deployment.model) or run.summary["model"] or "")
+    hardware = plan.hardware.name or _local_hardware()
+    earlier: list[dict[str, Any]] = []
+    for stage in run.summary["stages"]:
+        load = stage["load"] | stage["shape"] | around
+        repeat = {"repeat": earlier.count(load)} if load in earlier else {}
+        earlier.append(load)
+        yield case_key(case.name, hardware, model, workload, load | repeat, simulated=run.summary["simulated"])
+
+
+def current_commit() -> str | None:
+    return _variable("GITHUB_SHA", "CI_COMMIT_SHA") or _output_of("git", "rev-parse", "HEAD")
+
+
+def current_branch() -> str | None:
+    return _variable("GITHUB_REF_NAME", "CI_COMMIT_REF_NAME") or _output_of("git", "branch", "--show-current")
+
+
+def _only(keys: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    return {name: keys[name] for name in names if name in keys}
+
+
+def _placeless(value: Any, key: str = "") -> Any:
+    if isinstance(value, list):
+        return [_placeless(item, key) for item in value]
+    if isinstance(value, dict):
+        return {name: _placeless(item, name) for name, item in value.items()}
+    if not isinstance(value, str):
+        return value
+    return _content_of(value) if key in ("path", "text_file") else _name_of(value)
+
+
+def _name_of(text: str) -> str:
+    return os.path.basename(text.rstrip("/")) if os.path.isabs(text) else text
+
+
+def _content_of(path: str) -> str:
+    """A file by its size and its start, which is quick for any size. A folder or a pattern goes by its name."""
+    if not os.path.isfile(path):
+        return os.path.basename(path.rstrip("/"))
+    with open(path, "rb") as file:
+        return f"{os.path.getsize(path)} bytes, {hashlib.sha256(file.read(_SAMPLE_BYTES)).hexdigest()[:12]}"
+
+
+@cache
+def _local_hardware() -> str:
+    machine = describe_machine()
+    gpu = _output_of("nvidia-smi", "--query-gpu=name", "--format=csv,noheader")
+    return str(gpu or machine["cpu"] or machine["architecture"])
+
+
+def _variable(*names: str) -> str | None:
+    return next((value[:200] for name in names if (value := os.environ.get(name))), None)
+
+
+def _output_of(*command: str) -> str | None:
+    """Its first line."""
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.strip().partition("\n")[0] or None

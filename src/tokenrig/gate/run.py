@@ -1,0 +1,150 @@
+"""`tokenrig gate`: every chosen case in turn, with its progress saved."""
+
+import os
+import signal
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+
+from tokenrig.errors import TokenrigError
+from tokenrig.gate import folder
+from tokenrig.gate.against import judge_against
+from tokenrig.gate.cases import Case, chosen
+from tokenrig.gate.history import History
+from tokenrig.gate.identity import current_branch, current_commit
+from tokenrig.gate.options import Options
+from tokenrig.gate.precheck import check_cases
+from tokenrig.gate.render.trend import write_trend
+from tokenrig.gate.results import CaseResult, GateResult
+from tokenrig.gate.servers import Servers
+from tokenrig.gate.trial import Bench, Trial
+from tokenrig.gate.verdict import verdict_of
+from tokenrig.gate.waivers import Waiver, Waivers, read_waivers
+from tokenrig.record.files import replace_file
+from tokenrig.record.progress import View
+from tokenrig.record.reader import StoredRun
+from tokenrig.runner.signals import catch_signals
+
+
+def waivers_of(options: Options) -> Waivers:
+    return read_waivers(options.waives, options.platform, datetime.now(UTC).date())
+
+
+def run_gate(cases: Sequence[Case], options: Options, view: View) -> GateResult:
+    """`cases` are all that `load_cases` gave. Raises TokenrigError only before anything has started."""
+    waivers, out = waivers_of(options), options.out or folder.new_folder_name()
+    options = replace(options, commit=options.commit or current_commit())
+    queue = [(case, waivers.find(case.names)) for case in chosen(cases, options)]
+    to_run = [case for case, waiver in queue if not (waiver and waiver.kind == "skip")]
+    check_cases(to_run, out)
+    with ExitStack() as stack:
+        history = None
+        if options.history and (options.record or os.path.lexists(options.history)):
+            history = stack.enter_context(History.open(options.history, create=options.record))
+        stack.enter_context(folder.claimed(out, options.resume))
+        signals = stack.enter_context(catch_signals(view.note))
+        servers = Servers(to_run, out / "deployments", view.note, signals)
+        stack.callback(servers.stop)
+        bench = Bench(options, view, signals, servers, history, current_branch())
+        results: list[CaseResult] = []
+        troubles: list[str] = []
+        with suppress(KeyboardInterrupt, SystemExit):  # only `signals` raises these, and it keeps the reason
+            for number, (case, waiver) in enumerate(queue, 1):
+                if waiver and waiver.kind == "skip":
+                    result = CaseResult(name=case.name, test_id=case.test_id, outcome="skipped", reason=waiver.reason)
+                else:
+                    view.note(f"Case {number} of {len(queue)}: {case.name}")
+                    result = _settle(case, bench, folder.case_folder(out, case), troubles)
+                results.append(_waived(result, waiver))
+        signals.saving = True
+        servers.stop()
+        for case, _ in queue[len(results) :]:
+            results.append(CaseResult(name=case.name, test_id=case.test_id, outcome="not_run", reason="Interrupted."))
+        end = signals.reason()
+        interrupted = signal.Signals[end.reason] if end else None
+        suite = ", ".join(dict.fromkeys(case.suite for case in cases))
+        if history:
+            _write_trend(history, to_run, out / folder.TREND, suite, view)
+        gate = GateResult(
+            suite=suite,
+            simulated=any(_is_simulated(case, result) for (case, _), result in zip(queue, results, strict=True)),
+            commit=options.commit,
+            cases=results,
+            waivers=waivers.notes([case.names for case in cases], results),
+            verdict=verdict_of(results, interrupted, next(iter(troubles), None)),
+        )
+        try:
+            replace_file(out / folder.RESULT, as_json(gate))
+        except OSError as error:
+            gate.verdict = verdict_of(results, interrupted, f"Could not write to {out}: {error.strerror}.")
+        view.note(f"The results are in {out}")
+        return gate
+
+
+def as_json(result: GateResult) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(result)) + b"\n"
+
+
+def _settle(case: Case, bench: Bench, place: Path, troubles: list[str]) -> CaseResult:
+    fingerprint = folder.fingerprint(case, bench.options)
+    done = folder.saved(place)
+    try:
+        if done and done.fingerprint == fingerprint:
+            bench.view.note("It ran before the interruption, and its result is kept.")
+        else:
+            if done:
+                bench.view.note("Its plan, the commit or the flags have changed since it ran, so it runs again.")
+            done = _hold(case, bench, place)
+            done.fingerprint = fingerprint
+            if done.result.runs:  # one that measured nothing gets another chance
+                folder.save(place, done)
+        if bench.history and done.entries:
+            bench.history.add(*done.entries)
+    except (OSError, TokenrigError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        if not (done and done.fingerprint == fingerprint):
+            return CaseResult(name=case.name, test_id=case.test_id, outcome="inconclusive", reason=f"{cause}.")
+        troubles.append(f"The result of {case.name} could not be saved: {cause}.")
+    return done.result
+
+
+def _hold(case: Case, bench: Bench, place: Path) -> folder.Done:
+    began = time.monotonic()
+    if bench.signals.reason():
+        raise KeyboardInterrupt
+    done = folder.Done(judge_against(case, place, bench.view)) if case.baseline else Trial(case, bench, place).hold()
+    bench.signals.saving = True
+    if bench.signals.reason():
+        raise KeyboardInterrupt
+    done.result.seconds = round(time.monotonic() - began, 3)
+    return done
+
+
+def _waived(result: CaseResult, waiver: Waiver | None) -> CaseResult:
+    if waiver:
+        result.waiver = f"{waiver.reason} ({waiver.where})" if waiver.reason else waiver.where
+        if result.outcome in ("failed", "regressed", "inconclusive"):
+            result.outcome = "xfailed"
+    return result
+
+
+def _is_simulated(case: Case, result: CaseResult) -> bool:
+    if case.plan.deployment and case.plan.deployment.engine == "sim":
+        return True
+    with suppress(TokenrigError):  # a URL or a command may be the simulator too
+        return any(StoredRun.open(path).manifest.simulated for path in result.runs)
+    return False
+
+
+def _write_trend(history: History, cases: Sequence[Case], page: Path, suite: str, view: View) -> None:
+    names = {case.name for case in cases}
+    try:
+        if every := [series for series in history.all_series() if series.key.name in names]:
+            write_trend(page, suite, every)
+    except (OSError, TokenrigError) as error:
+        view.note(f"Could not write {page}: {getattr(error, 'strerror', None) or error}")
