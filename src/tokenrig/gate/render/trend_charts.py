@@ -8,15 +8,16 @@ from statistics import median
 from typing import Any
 
 from tokenrig.gate.history import Accept, Entry, Series
-from tokenrig.gate.history.levels import known_metric
+from tokenrig.gate.history.levels import baseline_of, known_metric
 from tokenrig.gate.history.series import values_of
-from tokenrig.gate.rule import DEFAULT_TOLERANCE, LEVEL_RUNS, MIN_BASELINE_RUNS, NOISE_RUNS
+from tokenrig.gate.rule import DEFAULT_TOLERANCE, NOISE_RUNS
 from tokenrig.gate.trend import change_points
 from tokenrig.report.figures import figure
 from tokenrig.report.page.frame import Chart, numbers
 
 SHOWN_RUNS = 500
 
+_STEP_RUNS = 20  # on each side of a step, to size it
 _MARKS = {"regressed": ("bad", "cross"), "inconclusive": ("warn", "ring"), "improved": ("good", "dot")}
 _Numbered = list[tuple[int, Entry]]
 
@@ -44,7 +45,7 @@ def steps(series: Series) -> Iterator[Step]:
         runs = [(number, entry) for number, entry in _shown(series) if name in entry.metrics]
         values = [entry.metrics[name] for _, entry in runs]
         for (start, at), (_, end) in pairwise(pairwise([0, *change_points(values), len(values)])):
-            before, after = median(values[start:at][-LEVEL_RUNS:]), median(values[at:end][:LEVEL_RUNS])
+            before, after = median(values[start:at][-_STEP_RUNS:]), median(values[at:end][:_STEP_RUNS])
             yield Step(name, runs[at][0], runs[at - 1][1], runs[at][1], before, after)
 
 
@@ -85,8 +86,7 @@ def _baselines(series: Series, runs: _Numbered) -> Iterator[list[Entry]]:
 def _panel(name: str, runs: _Numbered, baselines: list[list[Entry]], found: list[Step]) -> dict[str, Any]:
     metric = known_metric(name)
     x = [number for number, _ in runs]
-    past = (values_of(baseline, name)[-LEVEL_RUNS:] for baseline in baselines)
-    level = [median(values) if len(values) >= MIN_BASELINE_RUNS else None for values in past]
+    level = [baseline_of(metric, values_of(baseline, name)[-NOISE_RUNS:]) for baseline in baselines]
     drawn: list[dict[str, Any]] = []
     if metric and any(level):
         drawn.append({"name": "baseline", "color": "muted", "x": x, "y": numbers(level)})
@@ -129,7 +129,7 @@ def _accept_marks(series: Series, accept: Accept) -> dict[str, dict[str, Any]]:
     hover = f"accepted {accept.at:%Y-%m-%d}\n{accept.reason[:120]}"
     mark = {"name": "accepted", "color": "c3", "marks": ["dot"], "x": [x], "hover": [hover]}
     return {
-        name: {**mark, "y": numbers([median(values[-LEVEL_RUNS:])])}
+        name: {**mark, "y": numbers([baseline_of(known_metric(name), values) or median(values)])}
         for name in series.metric_names
         if (values := values_of(runs, name))
     }

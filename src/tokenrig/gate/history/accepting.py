@@ -1,0 +1,88 @@
+"""Starting a new baseline on purpose."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from statistics import median
+
+from tokenrig.errors import TokenrigError
+from tokenrig.gate.history.levels import baseline_of, known_metric
+from tokenrig.gate.history.records import Accept, Entry
+from tokenrig.gate.history.series import Series, values_of
+from tokenrig.gate.history.store import History
+from tokenrig.gate.rule import MIN_BASELINE_RUNS, NOISE_RUNS, Metric, noise_of
+
+_SAME_LEVEL_DEVIATIONS = 4
+
+
+@dataclass(frozen=True)
+class Accepted:
+    before: Series
+    after: Series
+
+    @property
+    def moves(self) -> dict[str, tuple[float | None, float | None]]:
+        """Each metric's old and new level."""
+        old, new = self.before.serving(), self.after.serving()
+        return {name: (_level(old, name), _level(new, name)) for name in new[-1].metrics}
+
+
+def accept(history: History, pattern: str, reason: str) -> list[Accepted]:
+    if not reason.strip():
+        raise TokenrigError("--reason is empty; say why the new level is right")
+    done = []
+    with history.writing():
+        for series in history.all_series(pattern):
+            if series.entries:
+                history.add(_accept_of(series, reason.strip()))
+                done.append(Accepted(series, history.series(series.key)))
+    return done
+
+
+def _accept_of(series: Series, reason: str) -> Accept:
+    # It must come after all that it has seen, even if another machine's clock was ahead.
+    seen = max([series.entries[-1].at, *(earlier.at for earlier in series.accepts)])
+    at = max(datetime.now(UTC), seen + timedelta(microseconds=1))
+    old = series.baseline()
+    scatter = {}
+    for name in series.metric_names:
+        values = values_of(old, name)[-MIN_BASELINE_RUNS:]
+        if len(values) == MIN_BASELINE_RUNS and min(values) > max(values) / 1e5:
+            scatter[name] = [value / median(values) for value in values]
+    runs = [entry.id for entry in _at_latest_level(series.entries, old)]
+    return Accept(key=series.key, at=at, reason=reason, runs=runs, scatter=scatter)
+
+
+def _at_latest_level(entries: list[Entry], old: list[Entry]) -> list[Entry]:
+    """Back from the latest run, passing over a lone outlier, until two runs in a row are at another level."""
+    latest = entries[-1]
+    metrics = [known_metric(name) or Metric(name, True) for name in latest.metrics]
+    chosen, misses = [latest], 0
+    for entry in reversed(entries[-NOISE_RUNS:-1]):
+        if all(_belongs(entry, metric, chosen, old) for metric in metrics):
+            chosen.append(entry)
+            misses = 0
+        elif (misses := misses + 1) == 2:
+            break
+    return chosen[::-1]
+
+
+def _belongs(entry: Entry, metric: Metric, chosen: list[Entry], old: list[Entry]) -> bool:
+    if metric.name not in entry.metrics:
+        return False
+    value, level = entry.metrics[metric.name], median(values_of(chosen[:MIN_BASELINE_RUNS], metric.name))
+    past = [metric.log(each) for each in values_of(old, metric.name)[-NOISE_RUNS:]]
+    noise = noise_of(past) if len(past) >= MIN_BASELINE_RUNS else 0
+    reach = max(metric.tolerance / 2 * level, _SAME_LEVEL_DEVIATIONS * noise * level, metric.floor)
+    before = _level(old, metric.name)
+    # In a noisy series the two levels overlap: a run that passed stays with the old one if that is nearer.
+    if before is not None and entry.sound and not chosen[0].sound:
+        moved = abs(level - before) > max(metric.tolerance * before, metric.floor)
+        if moved and abs(value - before) <= abs(value - level):
+            return False
+    return abs(value - level) <= reach
+
+
+def _level(entries: list[Entry], name: str) -> float | None:
+    if not (values := values_of(entries, name)):
+        return None
+    return baseline_of(known_metric(name), values) or median(values)
