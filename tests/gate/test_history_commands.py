@@ -142,3 +142,8 @@ def test_csv_text_stays_text_and_no_export_replaces_a_history(tmp_path):
     assert [(row["metric"], float(row["value"])) for row in rows] == [(RATE.name, 100), ("ttft.p50", 50)]
     assert (rows[0]["name"], rows[0]["branch"]) == ("'=1+1", '\' @a,"b" c')
     assert "is a database" in history_command("export", path, "--out", path, code=2)
+
+
+def test_an_empty_export_is_pointed_out(tmp_path):
+    (tmp_path / "failed.jsonl").touch()
+    assert "failed.jsonl is empty" in history_command("merge", tmp_path / "h.db", tmp_path / "failed.jsonl")

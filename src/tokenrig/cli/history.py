@@ -70,6 +70,9 @@ def export(file: Path, pattern: str, out: Path | None) -> None:
 def merge(into: Path, sources: tuple[Path, ...]) -> None:
     """Add histories or JSONL exports to INTO, which is made if it is missing. All is added, or nothing."""
     added, known = exchange.merge(into, sources)
+    for source in sources:
+        if source.is_file() and not source.stat().st_size:
+            show(f"{clean(source, 5000)} is empty; check the step that wrote it.")
     show(f"Added {counted(added, 'record')} to {clean(into, 5000)}; it already had {known:,} of those given.")
 
 
