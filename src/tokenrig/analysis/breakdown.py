@@ -1,4 +1,4 @@
-"""A stage's results by workload, by model and by turn, and for whole conversations."""
+"""A stage's results by workload, model, target and turn, and for whole conversations."""
 
 import numpy as np
 

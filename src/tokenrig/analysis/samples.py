@@ -16,7 +16,7 @@ CLIENT_RESOURCES = "client_resources"
 
 _OF_SENT = ("call", "due_ns", "start_ns", "end_ns", "send_lag_ns")
 _OF_EVERY = ("conversation", "call", "origin_ns", "last_ns")
-_GROUPS = ("workload", "model")
+_GROUPS = ("workload", "model", "target")
 _TOKENS = ("input_tokens", "output_tokens", "cached_tokens", "requested_input_tokens", "requested_output_tokens")
 _TIMES = ("first_answer_ns", "event_ns", "first_error_ns", "error_ns")
 _LABELS = ("status", "kind", "message", "input_source", "output_source", "new_connection")

@@ -110,7 +110,8 @@ def _json(flag: str, text: str) -> Any:
 
 FLAGS: dict[str, tuple[Flag, ...]] = {
     "Server": (
-        Flag("--url URL", "target.url", "The server, such as http://127.0.0.1:8000."),
+        Flag("--url URL", "target.url", "The server, such as http://127.0.0.1:8000. Repeat it for several."),
+        Flag("--balance HOW", "target.balance", "round_robin (default) for each call, or sticky conversations."),
         Flag("--sim", "deployment.engine", "Start the simulated engine and load that."),
         Flag("--sim-option KEY=VALUE", "deployment.options", "A setting of the simulator. Repeatable.", _fields),
         Flag("--model NAME", "target.model", "Default: the one that the server lists."),
@@ -183,6 +184,7 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
     "Connections": (
         Flag("--keep-alive/--no-keep-alive", "target.keep_alive", "Reuse connections. Default: reuse."),
         Flag("--proxy URL|env", "target.proxy", "An HTTP proxy, or the environment's. Default: none."),
+        Flag("--source-address IP,...", "target.source_addresses", "Connect from these, in turn.", _joined),
         Flag("--ca-file FILE", "target.tls.ca_file", "Certificates to trust."),
         Flag("--cert-file FILE", "target.tls.cert_file", "A client certificate."),
         Flag("--key-file FILE", "target.tls.key_file", "Its private key."),
@@ -193,6 +195,7 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag("--stamps auto|user", "load.stamps", "Default: auto, the kernel's times where it gives them."),
     ),
 }
+_SEVERAL_URLS = Flag("--url URL", "target.urls", "", _listed)
 
 
 class PlanCommand(click.Command):
@@ -235,6 +238,7 @@ def plan_from_flags(files: tuple[str, ...], given: dict[Flag, Any], chooses_load
 
 def overrides_from_flags(files: tuple[str, ...], given: dict[Flag, Any]) -> tuple[dict[str, Any], dict[str, str]]:
     """Values by dotted key, and the flag that set each."""
+    given = {_SEVERAL_URLS if flag.key == "target.url" and value[1:] else flag: value for flag, value in given.items()}
     overrides: dict[str, Any] = {}
     for flag, value in given.items():
         if flag.gather:

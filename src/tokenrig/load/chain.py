@@ -2,10 +2,11 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import msgspec
 
+from tokenrig.load.balance import choose_target
 from tokenrig.load.messages import Job
 from tokenrig.wire.apis import APIS
 from tokenrig.wire.http import frame, header_lines
@@ -62,8 +63,9 @@ class Chain:
 class Supply:
     """Turns conversations into bytes, ahead of time where the pacer can say which come next."""
 
-    def __init__(self, job: Job, schedule: Schedule, head: bytes, foreseen: range, depth: int) -> None:
-        self._job, self._schedule, self._head, self._depth = job, schedule, head, depth
+    def __init__(self, job: Job, schedule: Schedule, heads: Sequence[bytes], foreseen: range, depth: int) -> None:
+        self._job, self._schedule, self._heads, self._depth = job, schedule, heads, depth
+        self._routes = job.routes
         self._name = hashlib.blake2b(f"{job.writer.salt}/{schedule.stage}".encode(), digest_size=6).hexdigest()
         self._api = APIS[job.route.api]
         self._foreseen: Iterator[int] = iter(foreseen)
@@ -90,11 +92,15 @@ class Supply:
         self._prepared_bytes -= len(chain.first_request or b"")
         return chain
 
+    def target(self, chain: Chain, number: int) -> int:
+        return choose_target(chain.index, number, len(self._routes), self._job.sticky)
+
     def request(self, chain: Chain, number: int) -> bytes:
         if number == 0 and chain.first_request:
             data, chain.first_request = chain.first_request, None
             return data
-        route, writer, head = self._job.route, self._job.writer, self._head
+        target = self.target(chain, number)
+        route, writer, head = self._routes[target], self._job.writer, self._heads[target]
         request = build_request(chain.calls[number], route.model, writer, chain.replies)
         if route.conversation_header:
             head += header_lines({route.conversation_header: f"{self._name}-{chain.index}"})

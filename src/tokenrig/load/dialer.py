@@ -1,10 +1,12 @@
 """What every connection to the server has in common: its address, TLS settings, proxy tunnel and request head."""
 
+import errno
 import socket
 import ssl
 from urllib.parse import quote, urlsplit
 
 from tokenrig.load.clock import SO_TIMESTAMPNS
+from tokenrig.load.ports import bind_source
 from tokenrig.load.route import Route, tls_context
 from tokenrig.load.tls import TlsLayer
 from tokenrig.plan.secrets import basic_credentials
@@ -13,7 +15,8 @@ from tokenrig.wire.http import request_head, tunnel_request
 
 
 class Dialer:
-    def __init__(self, route: Route, kernel_stamps: bool) -> None:
+    def __init__(self, route: Route, kernel_stamps: bool, worker: int = 0) -> None:
+        self._turn = worker  # so that workers with one connection each do not all use the first source address
         self.route = route
         self.kernel_stamps = kernel_stamps
         self.session: ssl.SSLSession | None = None
@@ -46,7 +49,16 @@ class Dialer:
         self.head = request_head(target, ours | route.headers)
 
     def dial(self) -> socket.socket:
-        """A socket that has begun to connect."""
+        """A socket that has begun to connect, from the next source address that has a free port."""
+        for _ in self.route.source_addresses[1:]:
+            try:
+                return self._dial_next()
+            except OSError as error:
+                if error.errno not in (errno.EADDRNOTAVAIL, errno.EADDRINUSE):
+                    raise
+        return self._dial_next()
+
+    def _dial_next(self) -> socket.socket:
         sock = socket.socket(self.route.family)
         try:
             sock.setblocking(False)
@@ -57,6 +69,9 @@ class Dialer:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
             if self.kernel_stamps:
                 sock.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
+            if sources := self.route.source_addresses:
+                self._turn += 1
+                bind_source(sock, sources[self._turn % len(sources)])
             sock.connect(self.route.address)
         except BlockingIOError:
             pass

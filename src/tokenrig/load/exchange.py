@@ -28,10 +28,12 @@ class Exchange:
         "output_ns",
         "record",
         "request",
+        "target",
     )
 
-    def __init__(self, chain: Chain, record: RequestRecord) -> None:
+    def __init__(self, chain: Chain, record: RequestRecord, target: int) -> None:
         self.chain = chain
+        self.target = target
         self.record = record
         self.connection: Connection | None = None
         self.request: bytes | None = None  # held while its connection is being set up

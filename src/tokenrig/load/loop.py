@@ -2,6 +2,7 @@
 
 import gc
 import time
+from collections.abc import Sequence
 
 from httptools import HttpParserError, HttpParserUpgrade
 
@@ -14,7 +15,7 @@ from tokenrig.load.ledger import Ledger
 from tokenrig.load.messages import Job, Report, Stop
 from tokenrig.load.pacing import NEVER, make_pacer
 from tokenrig.load.poller import READABLE, Poller
-from tokenrig.load.pool import Pool
+from tokenrig.load.pool import Pools
 from tokenrig.load.traffic import Traffic
 from tokenrig.record.model import WorkerHealth
 from tokenrig.workload.schedule import Schedule
@@ -31,19 +32,18 @@ _MOST_UNDECODED = 4096
 _MOST_VISIT_DELAY_NS = 1_000_000_000
 _MOST_UNREPORTED_BYTES = 128 << 20
 _LOOK_NS_PER_CALL = 200_000
-_MOST_OPENING = 64
 _CONNECT_PATIENCE_NS = 2_000_000_000
 
 
 class StageLoop:
     def __init__(
-        self, job: Job, schedule: Schedule, ledger: Ledger, dialer: Dialer, poller: Poller, clock: Clock
+        self, job: Job, schedule: Schedule, ledger: Ledger, dialers: Sequence[Dialer], poller: Poller, clock: Clock
     ) -> None:
         self._clock, self._poller, self._kernel_stamps = clock, poller, job.kernel_stamps
         self._pacer = pacer = make_pacer(schedule, job.source, job.worker, job.workers, ledger)
-        self._pool = Pool(dialer, poller, clock)
-        self._supply = Supply(job, schedule, dialer.head, pacer.foreseen, max(pacer.slots, 64))
-        self._traffic = Traffic(job, schedule, clock, self._pool, pacer, self._supply)
+        self._pools = Pools(dialers, poller, clock, pacer.slots, pacer.spares)
+        self._supply = Supply(job, schedule, [dialer.head for dialer in dialers], pacer.foreseen, max(pacer.slots, 64))
+        self._traffic = Traffic(job, schedule, clock, self._pools.each, pacer, self._supply)
         self._health = WorkerHealth(job.worker)
         self._seen_empty_ns = clock.now()
         self._cpu_start_s = 0.0
@@ -56,17 +56,17 @@ class StageLoop:
         while self._supply.prepare_one():
             pass
         gc.collect()
-        pool, clock = self._pool, self._clock
+        pools, clock = self._pools, self._clock
         most_ready, give_up = 0, clock.now() + _CONNECT_PATIENCE_NS
         while (now := clock.now()) < give_up:
             while self._add_spare(now):
                 pass
-            if not pool.opening:
+            if not pools.opening:
                 break
             self._poller.wait(0.01)
             self._read_sockets()
-            if pool.spares - pool.opening > most_ready:
-                most_ready, give_up = pool.spares - pool.opening, now + _CONNECT_PATIENCE_NS
+            if pools.ready > most_ready:
+                most_ready, give_up = pools.ready, now + _CONNECT_PATIENCE_NS
         gc.freeze()
 
     def run(self, start_ns: int, channel: Channel) -> None:
@@ -116,12 +116,12 @@ class StageLoop:
         self._report(channel, done=True)
 
     def close(self) -> None:
-        self._pool.close()
+        self._pools.close()
         gc.unfreeze()
 
     def _read_sockets(self) -> None:
         seen_empty_ns, self._seen_empty_ns = self._seen_empty_ns, self._clock.now()
-        connections = self._pool.by_fd
+        connections = self._pools.by_fd
         ready = self._poller.ready()
         self._may_nap = self._kernel_stamps and bool(ready)
         for fd, state in ready:
@@ -155,13 +155,13 @@ class StageLoop:
                 if connection.exchange:
                     self._traffic.end(connection.exchange, broken.with_traceback(None))
                 else:
-                    self._pool.spare_was_lost(connection, self._seen_empty_ns)
+                    self._pools.owner(connection).spare_was_lost(connection, self._seen_empty_ns)
 
     def _follow_up(self, connection: Connection) -> None:
         exchange, framing = connection.exchange, connection.framing
         if exchange is None:
             if connection.ready and not connection.idle_since_ns:
-                self._pool.spare_is_ready(connection, self._clock.now())
+                self._pools.owner(connection).spare_is_ready(connection, self._clock.now())
         elif exchange.request is not None:
             if connection.ready:
                 self._traffic.connected(connection, exchange)
@@ -182,13 +182,11 @@ class StageLoop:
         elif traffic.next_visit_ns <= now:
             traffic.visit_next(now)
         else:
-            return self._add_spare(now) or self._supply.prepare_one() or self._pool.drop_oldest_if_stale(now)
+            return self._add_spare(now) or self._supply.prepare_one() or self._pools.drop_one_if_stale(now)
         return True
 
     def _add_spare(self, now: int) -> bool:
-        pool, pacer = self._pool, self._pacer
-        wanted = pool.is_short(pacer.slots, pacer.spares)
-        return wanted and not pacer.exhausted and pool.opening < _MOST_OPENING and pool.add_spare(now)
+        return not self._pacer.exhausted and self._pools.add_spare(now)
 
     def _sleep(self, nanoseconds: int) -> None:
         if nanoseconds < _SHORTEST_SLEEP_NS:
@@ -218,9 +216,10 @@ class StageLoop:
                 traffic.started,
                 len(traffic.in_flight),
                 self._waiting_since_ns,
-                traffic.last_output_ns,
+                max(traffic.last_outputs_ns),
                 health,
                 done,
+                tuple(traffic.last_outputs_ns),
             )
         )
         traffic.records, traffic.uncounted = [], {}

@@ -21,6 +21,12 @@ class Job:
     epoch_ns: int
     kernel_stamps: bool
     keep_text: bool = False
+    others: tuple[Route, ...] = ()  # the servers after the first
+    sticky: bool = False
+
+    @property
+    def routes(self) -> tuple[Route, ...]:
+        return self.route, *self.others
 
 
 @dataclass(frozen=True)
@@ -59,3 +65,4 @@ class Report:
     last_output_ns: int
     health: WorkerHealth
     done: bool
+    last_outputs_ns: tuple[int, ...] = ()  # of each server

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import httpx
@@ -26,7 +26,14 @@ _KEPT_CHARACTERS = 2000
 
 
 def check_output(
-    plan: Plan, route: Route, hidden: tuple[str, ...], when: str, should_end: Callable[[], object] = bool
+    plan: Plan, routes: Sequence[Route], hidden: tuple[str, ...], when: str, should_end: Callable[[], object] = bool
+) -> Iterator[CheckedReply]:
+    for route in routes:
+        yield from _check_server(plan, route, hidden, when, should_end)
+
+
+def _check_server(
+    plan: Plan, route: Route, hidden: tuple[str, ...], when: str, should_end: Callable[[], object]
 ) -> Iterator[CheckedReply]:
     wanted = plan.has_prefill_workers if plan.output_check is None else plan.output_check
     if not (wanted and APIS[route.api].generates):
@@ -36,6 +43,8 @@ def check_output(
             if should_end():
                 return
             text, problem = _ask(client, route, question)
+            if problem and route.name:
+                problem += f" (at {route.name})"
             prompt, text = (scrub(each, hidden)[:_KEPT_CHARACTERS] for each in (question.prompt, text))
             yield CheckedReply(when, prompt, text, problem and scrub(problem, hidden))
 

@@ -1,8 +1,10 @@
-"""A worker's open connections, and the idle ones among them."""
+"""A worker's open connections to each server, and the idle ones among them."""
 
 import re
 from collections import OrderedDict
+from collections.abc import Sequence
 
+from tokenrig.load.balance import share_of
 from tokenrig.load.clock import Clock
 from tokenrig.load.connection import Connection, connect_failure
 from tokenrig.load.dialer import Dialer
@@ -14,11 +16,14 @@ _STATED_TIMEOUT = re.compile(r"timeout=(\d{1,6})")
 _RETRY_NS = 250_000_000
 _HANG_UP_NS = 100_000_000
 _MOST_REPLACEMENTS = 512
+_MOST_OPENING = 64
+_SPARES_FOR_DRIFT = 2
 
 
 class Pool:
-    def __init__(self, dialer: Dialer, poller: Poller, clock: Clock) -> None:
+    def __init__(self, dialer: Dialer, poller: Poller, clock: Clock, of_all_pools: dict[int, Connection]) -> None:
         self.by_fd: dict[int, Connection] = {}
+        self._of_all_pools = of_all_pools
         # Oldest first, and used in that order, which gives a close that follows a reply time to arrive.
         self._idle: OrderedDict[int, Connection] = OrderedDict()
         self._opening: set[int] = set()  # spares that are not ready yet
@@ -92,7 +97,7 @@ class Pool:
         return True
 
     def drop(self, connection: Connection) -> None:
-        del self.by_fd[connection.fd]
+        del self.by_fd[connection.fd], self._of_all_pools[connection.fd]
         self._idle.pop(connection.fd, None)
         self._opening.discard(connection.fd)
         connection.close()
@@ -112,5 +117,41 @@ class Pool:
             raise connect_failure(error) from None
 
     def _add(self, connection: Connection) -> Connection:
-        self.by_fd[connection.fd] = connection
+        self.by_fd[connection.fd] = self._of_all_pools[connection.fd] = connection
         return connection
+
+
+class Pools:
+    """A pool for each server. `slots` and `spares` are the worker's, for all of them together."""
+
+    def __init__(self, dialers: Sequence[Dialer], poller: Poller, clock: Clock, slots: int, spares: int) -> None:
+        self.by_fd: dict[int, Connection] = {}
+        self.each = [Pool(dialer, poller, clock, self.by_fd) for dialer in dialers]
+        self._all_slots = slots
+        self._slots, self._spares = share_of(slots, len(dialers)), share_of(spares, len(dialers))
+
+    @property
+    def opening(self) -> int:
+        return sum(pool.opening for pool in self.each)
+
+    @property
+    def ready(self) -> int:
+        return sum(pool.spares - pool.opening for pool in self.each)
+
+    def owner(self, connection: Connection) -> Pool:
+        return next(pool for pool in self.each if connection.fd in pool.by_fd)
+
+    def add_spare(self, now: int) -> bool:
+        for pool in self.each:
+            # A closed loop's slots drift to the slowest server, which may end up with all of them.
+            spares = _SPARES_FOR_DRIFT if len(pool.by_fd) < self._all_slots else self._spares
+            if pool.is_short(self._slots, spares) and pool.opening < _MOST_OPENING and pool.add_spare(now):
+                return True
+        return False
+
+    def drop_one_if_stale(self, now: int) -> bool:
+        return any(pool.drop_oldest_if_stale(now) for pool in self.each)
+
+    def close(self) -> None:
+        for pool in self.each:
+            pool.close()

@@ -24,6 +24,8 @@ class Route:
     stall_timeout: float
     conversation_header: str | None = None
     server_hangs_up: bool = False  # after each reply, so that every request needs a fresh connection
+    source_addresses: tuple[str, ...] = ()
+    name: str | None = None  # where it is one of several; safe to store
 
 
 def tls_context(tls: Tls) -> ssl.SSLContext:

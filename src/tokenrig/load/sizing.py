@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tokenrig.errors import TokenrigError
+from tokenrig.load.balance import share_of
 from tokenrig.load.machine import file_limit
 from tokenrig.plan.load import Stage
 
@@ -26,9 +27,9 @@ def default_workers(stages: Sequence[Stage], cpus: int) -> int:
     return max(1, min(math.ceil(wanted), cpus - 1, _MOST_BY_DEFAULT))
 
 
-def check_file_limit(stages: Sequence[Stage], workers: int) -> None:
+def check_file_limit(stages: Sequence[Stage], workers: int, targets: int = 1) -> None:
     streams = max(min(stage.concurrency or 1, stage.requests or math.inf) for stage in stages)
-    needed = math.ceil(streams / workers) + _OWN_FILES
+    needed = targets * share_of(math.ceil(streams / workers), targets) + _OWN_FILES
     if needed > file_limit():
         raise TokenrigError(
             f"a concurrency of {streams:,} needs {needed:,} open files in each worker, but the hard limit is "

@@ -24,10 +24,13 @@ _AFTER_REFUSAL_NS = 100_000_000
 
 
 class Traffic:
-    def __init__(self, job: Job, schedule: Schedule, clock: Clock, pool: Pool, pacer: Pacer, supply: Supply) -> None:
+    def __init__(
+        self, job: Job, schedule: Schedule, clock: Clock, pools: list[Pool], pacer: Pacer, supply: Supply
+    ) -> None:
         self._job, self._schedule, self._clock = job, schedule, clock
-        self._pool, self._pacer, self._supply = pool, pacer, supply
-        self._route = job.route
+        self._pools, self._pacer, self._supply = pools, pacer, supply
+        self._route = job.route  # for the API, streaming and time limits, which are the same for every server
+        self._names = [route.name for route in job.routes]
         self._timeout_ns = round(job.route.timeout * 1e9) if job.route.timeout else NEVER
         self._stall_ns = round(job.route.stall_timeout * 1e9)
         self._start_ns = 0
@@ -41,7 +44,7 @@ class Traffic:
         self.records: list[RequestRecord] = []
         self.uncounted: dict[int, str] = {}
         self.started = 0
-        self.last_output_ns = 0
+        self.last_outputs_ns = [0] * len(pools)
 
     @property
     def finished(self) -> bool:
@@ -94,9 +97,9 @@ class Traffic:
             exchange.collect(self._route)
             exchange.connection = connection.exchange = None
             if broken:
-                self._pool.drop(connection)
+                self._pools[exchange.target].drop(connection)
             else:
-                self._pool.give_back(connection, now)
+                self._pools[exchange.target].give_back(connection, now)
         exchange.record.end_ns, exchange.broken = end_ns, broken
         self.in_flight.discard(exchange)
         self.ended.append(exchange)
@@ -115,7 +118,7 @@ class Traffic:
         if reply and self._job.keep_text:
             record.reply_text = reply.text
         self.records.append(record)
-        self.last_output_ns = max(self.last_output_ns, record.last_ns or 0)
+        self._saw_output(exchange.target, record.last_ns or 0)
         if exchange.chain.waiting:
             self._continue(exchange.chain, record, reply)
 
@@ -147,7 +150,7 @@ class Traffic:
         exchange.decode(self._clock)
         exchange.decoded_ns = now
         if exchange.output_ns != exchange.record.start_ns:
-            self.last_output_ns = max(self.last_output_ns, exchange.output_ns)
+            self._saw_output(exchange.target, exchange.output_ns)
         if exchange.has_failed:
             self.end(exchange, Broken("closed", "connection closed"))
 
@@ -175,7 +178,8 @@ class Traffic:
 
     def _start(self, chain: Chain, number: int, due_ns: int, free_ns: int) -> None:
         request = self._supply.request(chain, number)
-        exchange = Exchange(chain, self._record(chain, number))
+        target = self._supply.target(chain, number)
+        exchange = Exchange(chain, self._record(chain, number, target), target)
         body_at = request.index(b"\r\n\r\n") + 4
         exchange.record.due_ns, exchange.record.request_bytes = due_ns, len(request) - body_at
         if self._job.keep_text:
@@ -183,7 +187,7 @@ class Traffic:
         self.started += 1
         now = self._clock.now()
         try:
-            connection = self._pool.take(now)
+            connection = self._pools[target].take(now)
         except Broken as broken:
             exchange.started(now, free_ns)
             self.end(exchange, broken.with_traceback(None))
@@ -196,6 +200,9 @@ class Traffic:
         exchange.started(now, free_ns)
         self.in_flight.add(exchange)
         self._plan_visit(exchange, now)
+
+    def _saw_output(self, target: int, at: int) -> None:
+        self.last_outputs_ns[target] = max(self.last_outputs_ns[target], at)
 
     def _plan_visit(self, exchange: Exchange, now: int) -> None:
         limits = (exchange.record.start_ns or 0) + self._timeout_ns, exchange.output_ns + self._stall_ns
@@ -227,7 +234,7 @@ class Traffic:
 
     def _leave_unsent(self, chain: Chain, numbers: list[int], kind: str, at: int) -> None:
         for number in numbers:
-            record = self._record(chain, number)
+            record = self._record(chain, number, self._supply.target(chain, number))
             record.kind = kind
             self.records.append(record)
         if numbers:
@@ -238,7 +245,7 @@ class Traffic:
         if not chain.open:
             self._pacer.release(at - self._start_ns)
 
-    def _record(self, chain: Chain, number: int) -> RequestRecord:
+    def _record(self, chain: Chain, number: int, target: int) -> RequestRecord:
         call = chain.calls[number]
         return RequestRecord(
             self._schedule.stage,
@@ -250,4 +257,5 @@ class Traffic:
             requested_output_tokens=call.output_tokens,
             workload=call.workload,
             model=call.model,
+            target=self._names[target],
         )

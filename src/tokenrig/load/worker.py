@@ -22,13 +22,13 @@ def serve(channel: Channel, ledger_fd: int, clock_type: type[Clock] = Clock) -> 
         return
     clock = clock_type(job.epoch_ns)
     poller: Poller = EdgePoller() if job.kernel_stamps and hasattr(select, "epoll") else PortablePoller()
-    dialer = Dialer(job.route, job.kernel_stamps)
+    dialers = [Dialer(route, job.kernel_stamps, job.worker) for route in job.routes]
     ledger = Ledger(ledger_fd, shared=job.workers > 1)
     job.writer.warm()
     channel.send(Ready())
     while message := _next_message(channel):
         if isinstance(message, Prepare):
-            loop = StageLoop(job, message.schedule, ledger, dialer, poller, clock)
+            loop = StageLoop(job, message.schedule, ledger, dialers, poller, clock)
             loop.prepare()
             channel.send(Ready())
             if isinstance(message := _next_message(channel), Go):

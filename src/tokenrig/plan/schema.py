@@ -66,7 +66,7 @@ class Plan(Section):
 
     @model_validator(mode="after")
     def _one_server(self) -> Self:
-        if self.deployment and self.target.url:
+        if self.deployment and self.target.every_url:
             raise ValueError("give either a URL (--url, target.url) or a deployment (--sim, deployment), not both")
         return self
 

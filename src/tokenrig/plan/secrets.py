@@ -44,6 +44,8 @@ def public_plan(plan: Plan) -> dict[str, Any]:
     for name in ("url", "proxy"):
         if name in target:
             target[name] = public_url(target[name])
+    if "urls" in target:
+        target["urls"] = [public_url(url) for url in target["urls"]]
     for name in target.get("headers", {}):
         if name.lower() not in _PLAIN_HEADERS:
             target["headers"][name] = HIDDEN
@@ -64,7 +66,7 @@ def secrets_of(plan: Plan, *urls: str | None) -> tuple[str, ...]:
     for name, value in target.headers.items():
         if name.lower() not in _PLAIN_HEADERS:
             found |= {value, value.rpartition(" ")[2]}
-    for url in filter(None, (target.url, target.proxy, *plan.server_metrics.every_url, *urls)):
+    for url in filter(None, (*target.every_url, target.proxy, *plan.server_metrics.every_url, *urls)):
         parts = urlsplit(url)
         found |= {value or name for name, value in parse_qsl(parts.query, True) if name not in _PLAIN_QUERIES}
         if parts.username is not None:

@@ -1,13 +1,14 @@
 """The server to load, and how to speak to it."""
 
+import ipaddress
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
-from tokenrig.plan.values import Seconds, Section, Tokens
+from tokenrig.plan.values import Seconds, Section, Tokens, comma_list, one_or_many
 
 ApiName = Literal["chat", "completions", "responses", "messages", "embeddings", "rerank"]
 
@@ -53,6 +54,22 @@ def _proxy(text: str) -> str:
     return url
 
 
+def _source_address(text: str) -> str:
+    try:
+        address = ipaddress.ip_address(text.strip().strip("[]"))
+    except ValueError:
+        raise ValueError("expected an IP address of this machine, such as 10.0.0.2") from None
+    if address.is_unspecified or address.is_multicast:
+        raise ValueError("expected the address of one interface, such as 10.0.0.2")
+    return str(address)
+
+
+def _distinct(items: list[str]) -> list[str]:
+    if len(set(items)) < len(items):
+        raise ValueError("the same one is given twice; give each once")
+    return items
+
+
 def _header_name(name: str) -> str:
     if not _HEADER_NAME.fullmatch(name):
         raise ValueError("a header's name may hold only letters, digits and signs such as - and _")
@@ -78,6 +95,13 @@ def _body(fields: dict[str, JsonValue]) -> dict[str, JsonValue]:
 
 
 Url = Annotated[str, AfterValidator(_url)]
+Urls = Annotated[list[Url], Field(max_length=256), BeforeValidator(one_or_many), AfterValidator(_distinct)]
+SourceAddresses = Annotated[
+    list[Annotated[str, AfterValidator(_source_address)]],
+    Field(max_length=1024),
+    BeforeValidator(comma_list),
+    AfterValidator(_distinct),
+]
 HeaderName = Annotated[str, AfterValidator(_header_name)]
 HeaderValue = Annotated[str, AfterValidator(_header_value)]
 BodyFields = Annotated[dict[str, JsonValue], AfterValidator(_body)]
@@ -100,6 +124,8 @@ class Tls(Section):
 
 class Target(Section):
     url: Url | None = None
+    urls: Urls = Field([])
+    balance: Literal["round_robin", "sticky"] = "round_robin"
     model: str | None = Field(None, min_length=1)
     api: ApiName = "chat"
     api_key: HeaderValue | None = Field(None, repr=False)
@@ -118,11 +144,24 @@ class Target(Section):
     stall_timeout: Seconds = 1800.0
     keep_alive: bool = True
     proxy: Annotated[str, AfterValidator(_proxy)] | None = Field(None, repr=False)
+    source_addresses: SourceAddresses = Field([])
     tls: Tls = Tls()
+
+    @property
+    def every_url(self) -> list[str]:
+        return [self.url] if self.url else self.urls
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.url and self.urls:
+            raise ValueError("give either url or urls, not both")
+        if len({":" in address for address in self.source_addresses}) > 1:
+            raise ValueError("source_addresses (--source-address) mixes IPv4 and IPv6; give the server's family only")
+        return self
 
     @model_validator(mode="before")
     @classmethod
     def _api_from_url(cls, keys: Any) -> Any:
-        url = keys.get("url") if isinstance(keys, dict) else None
-        api = implied_api(url) if isinstance(url, str) else None
+        urls = [keys.get("url"), *(one_or_many(keys.get("urls")) or ())] if isinstance(keys, dict) else []
+        api = next(filter(None, (implied_api(url) for url in urls if isinstance(url, str))), None)
         return {"api": api} | keys if api else keys

@@ -55,6 +55,7 @@ class RequestRecord(Struct, array_like=True, gc=False):
     request_bytes: int | None = None  # of its body
     request_body: str | None = None  # this and the next only with keep_text
     reply_text: str | None = None
+    target: str | None = None  # its server, where there are several
 
 
 class WorkerHealth(Struct):

@@ -1,4 +1,4 @@
-"""Terminal tables of results by workload, model and turn, and of the prefix cache."""
+"""Terminal tables of results by workload, model, target and turn, and of the prefix cache."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,10 +11,11 @@ Figures = Mapping[str, Any]
 
 _MOST_ROWS = 12
 _NAME_COLUMNS = 16
+_URL_COLUMNS = 60
 
 
 def breakdown_blocks(stages: list[Figures], width: int) -> Iterator[list[str]]:
-    for label in ("workload", "model", "turn"):
+    for label in ("workload", "model", "target", "turn"):
         rows = [(number, *row) for number, stage in enumerate(stages, 1) for row in _groups(stage, label)]
         if rows:
             yield _table(label, rows, width)
@@ -28,6 +29,10 @@ def _groups(stage: Figures, label: str) -> list[tuple[str, Figures]]:
         return list(found.items())
     turns = [(str(turn), group) for turn, group in enumerate(found, 1) if any(group["requests"].values())]
     return turns if len(turns) <= _MOST_ROWS else turns[: _MOST_ROWS - 1] + turns[-1:]
+
+
+def _shown(label: str, name: str) -> str:
+    return clean(name.removeprefix("http://"), _URL_COLUMNS) if label == "target" else clean(name, _NAME_COLUMNS)
 
 
 def _table(label: str, rows: list[tuple[int, str, Figures]], width: int) -> list[str]:
@@ -44,7 +49,7 @@ def _table(label: str, rows: list[tuple[int, str, Figures]], width: int) -> list
     counts = {word: [count(g["requests"][key]) for g in groups] for word, key in (("ok", "succeeded"), ("failed",) * 2)}
     return grid(
         [
-            ("", {"#": list(map(str, numbers)), label: [clean(name, _NAME_COLUMNS) for name in names]}),
+            ("", {"#": list(map(str, numbers)), label: [_shown(label, name) for name in names]}),
             ("requests", counts),
             ("tokens each", {"in": each("input_tokens"), "out": each("output_tokens")}),
             ("", {"cached": [percent(group["cached_share"]) for group in groups]}),

@@ -21,7 +21,7 @@ _NAMES = ("conversation", "call", "status")
 _TIMES = ("start_ms", "ttft_ms", "tpot_ms", "e2e_ms", "send_lag_ms")
 _DETAILS = (
     *("input_tokens", "output_tokens", "cached_tokens", "requested_input_tokens", "requested_output_tokens"),
-    *("finish_reason", "http_status", "kind", "message", "workload", "model"),
+    *("finish_reason", "http_status", "kind", "message", "workload", "model", "target"),
 )
 _TIMED_FROM = ("start_ns", "origin_ns", "last_ns", "send_lag_ns", "event_ns", "hidden_tokens")
 _REQUESTS = pa.schema(

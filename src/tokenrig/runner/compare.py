@@ -148,7 +148,7 @@ def _runs_in(folder: Path) -> list[Run]:
 
 
 def _label(plan: Plan) -> str:
-    return plan.deployment.engine if plan.deployment else public_url(plan.target.url or "")
+    return plan.deployment.engine if plan.deployment else ", ".join(map(public_url, plan.target.every_url))
 
 
 def _finished(side: LiveSide, label: str) -> Side:

@@ -17,7 +17,8 @@ from tokenrig.load.crew import Crew
 from tokenrig.load.machine import describe_machine, usable_cpus
 from tokenrig.load.messages import Job
 from tokenrig.load.output_check import check_output
-from tokenrig.load.preflight import Inspection, check_context, inspect_server
+from tokenrig.load.ports import check_ports
+from tokenrig.load.preflight import Inspection, check_context, inspect_targets
 from tokenrig.load.route import Route
 from tokenrig.load.scrape.scraper import Scraper
 from tokenrig.load.scrape.sources import Sources
@@ -47,7 +48,7 @@ _USER_STAMPS = Finding(
 @dataclass
 class Session:
     plan: Plan
-    route: Route
+    routes: tuple[Route, ...]
     source: Source
     stages: list[Stage]
     manifest: Manifest
@@ -85,12 +86,13 @@ class Session:
             time.sleep(min(left, 0.1))
 
     def _reset_cache(self) -> None:
-        try:
-            reset_cache(self.route)
-            self.coordinator.reuse.forget()
-        except TokenrigError as error:
-            seen = scrub(f"Before stage {len(self.summaries) + 1}: {error}", self.coordinator.secrets)
-            self.manifest.findings.append(Finding("cache_not_reset", seen, "That stage may have met a warm cache."))
+        for route in self.routes:
+            try:
+                reset_cache(route)
+                self.coordinator.reuse.forget()
+            except TokenrigError as error:
+                seen = scrub(f"Before stage {len(self.summaries) + 1}: {error}", self.coordinator.secrets)
+                self.manifest.findings.append(Finding("cache_not_reset", seen, "That stage may have met a warm cache."))
 
     def _load(self, index: int, stage: Stage, watcher: Watcher | None = None) -> bool:
         if self.coordinator.should_end():
@@ -109,7 +111,7 @@ def open_session(
     A caller that chooses its stages as it goes gives the `heaviest` that it may ask for. One that has already
     started the plan's deployment gives it as `running`, and stops it itself.
     """
-    if not (plan.target.url or plan.deployment):
+    if not (plan.target.every_url or plan.deployment):
         raise TokenrigError("there is no server to measure; give --url http://HOST:PORT, or --sim for the simulator")
     salt = plan.salt or secrets.token_hex(4)
     plan = plan.model_copy(update={"salt": salt})
@@ -130,8 +132,7 @@ def open_session(
             plan = completed(plan, running, view.note)
             server = inspect_deployment(plan, running, salt, view.note)
         else:
-            assert plan.target.url
-            server = inspect_server(plan, plan.target.url, salt=salt, notify=view.note)
+            server = inspect_targets(plan, salt=salt, notify=view.note)
         workload = stack.enter_context(
             open_workload(
                 sized,
@@ -144,19 +145,21 @@ def open_session(
         )
         source = workload.source
         check_context(server, source.longest)
-        check_file_limit(workload.stages, workers)
+        check_file_limit(workload.stages, workers, len(server.routes))
+        check_ports(workload.stages, server.routes)
         with running.first_requests() if running else contextlib.nullcontext():
-            checked = list(check_output(plan, server.route, server.secrets, "before"))
+            checked = list(check_output(plan, server.routes, server.secrets, "before"))
         if any(reply.problem for reply in checked):
             view.note("The output check failed before the load, so this run will fail.")
         if plan.load.reset_cache:
             try:
-                reset_cache(server.route)
+                for route in server.routes:
+                    reset_cache(route)
             except TokenrigError as error:
                 raise TokenrigError(scrub(str(error), server.secrets)) from None
         processes = running.layout.processes if running else []
         named = {process.name: process.metrics_url for process in processes if process.metrics_url}
-        sources = Sources(plan, server.route, server.server.get("software"), server.secrets, named)
+        sources = Sources(plan, server.routes, server.server.get("software"), server.secrets, named)
         stack.callback(sources.close)
         stamps = hold_kernel_stamps() if plan.load.stamps == "auto" else None
         if stamps:
@@ -185,9 +188,11 @@ def open_session(
                     epoch_ns,
                     bool(stamps),
                     plan.keep_text,
+                    server.others,
+                    plan.target.balance == "sticky",
                 )
             )
-        vigil = Vigil(server.route, tolerant=plan.max_failures != 0)
+        vigil = Vigil(server.routes, tolerant=plan.max_failures != 0)
         coordinator = Coordinator(
             crew,
             Clock(epoch_ns),
@@ -201,11 +206,12 @@ def open_session(
         )
         coordinator.await_ready()
         manifest.server |= sources.settle()
+        manifest.findings += sources.findings
         with contextlib.suppress(OSError):  # the first stage will meet the same fault, and report it
             writer.write_manifest(manifest)
         scraper = Scraper(sources, plan.server_metrics.interval, coordinator, manifest.findings, plan.expects_transfer)
-        yield Session(plan, server.route, source, workload.stages, manifest, coordinator, scraper, running)
-        manifest.output_check += check_output(plan, server.route, server.secrets, "after", coordinator.should_end)
+        yield Session(plan, server.routes, source, workload.stages, manifest, coordinator, scraper, running)
+        manifest.output_check += check_output(plan, server.routes, server.secrets, "after", coordinator.should_end)
         if running:
             _account_for_crash(running, coordinator)
         manifest.end = coordinator.end or RunEnd("finished")

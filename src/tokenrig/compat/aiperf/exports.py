@@ -89,7 +89,7 @@ def _input_config(public: dict[str, Any], plan: Plan, limits: dict[str, float], 
     elif not workload.mix:
         lengths = {"isl": public["workload"].get("input_tokens"), "osl": public["workload"].get("output_tokens")}
         dataset["prompts"] = {name: _distribution(length) for name, length in lengths.items() if length}
-    endpoint = {"urls": [target["url"]], "type": plan.target.api, "streaming": plan.target.stream}
+    endpoint = {"urls": target.get("urls") or [target["url"]], "type": plan.target.api, "streaming": plan.target.stream}
     return _without_nulls(
         {
             "models": {"items": [{"name": name} for name in workload.models or [plan.target.model]]},

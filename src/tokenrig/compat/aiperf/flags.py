@@ -45,6 +45,7 @@ _FLAGS = {
     "--model -m --model-names": _SEVERAL,
     "--model-selection-strategy": _one_of("round_robin", "random"),
     "--url -u": _SEVERAL,
+    "--url-strategy": _one_of("round_robin"),
     "--endpoint-type": _one_of("chat", "completions", "responses", "messages", "embeddings", default="chat"),
     "--endpoint --custom-endpoint": _value(),
     "--streaming": _SWITCH,

@@ -65,9 +65,12 @@ def _target_keys(flags: Namespace) -> Keys:
     api, body = flags.endpoint_type, pairs.extra_inputs(flags.extra_inputs)
     if flags.streaming and isinstance(options := body.get("stream_options"), dict):
         options.setdefault("include_usage", True)
+    urls = [_url(flags, url) for url in dict.fromkeys(flags.url or ["http://localhost:8000"])]
     cap = "max_tokens" if flags.use_legacy_max_tokens else "max_completion_tokens"
     return {
-        "target.url": ("--url", _url(flags)),
+        "target.url": ("--url", None if urls[1:] else urls[0]),
+        "target.urls": ("--url", urls if urls[1:] else None),
+        "target.balance": ("--url", "sticky" if urls[1:] else None),
         "target.api": ("--endpoint-type", api),
         "target.stream": ("--streaming", flags.streaming),
         "target.api_key": ("--api-key", flags.api_key),
@@ -82,10 +85,7 @@ def _target_keys(flags: Namespace) -> Keys:
     }
 
 
-def _url(flags: Namespace) -> str:
-    if len(set(flags.url)) > 1:
-        raise TokenrigError("--url: only one server is supported; give the address of a router in front of them")
-    url: str = flags.url[0] if flags.url else "http://localhost:8000"
+def _url(flags: Namespace, url: str) -> str:
     if not flags.endpoint:
         return url
     path = "/" + flags.endpoint.lstrip("/")

@@ -3,5 +3,6 @@
 from tokenrig.load.preflight.connection import http_client, is_alive
 from tokenrig.load.preflight.endpoint import root_url
 from tokenrig.load.preflight.inspection import Inspection, check_context, inspect_server
+from tokenrig.load.preflight.targets import inspect_targets
 
-__all__ = ["Inspection", "check_context", "http_client", "inspect_server", "is_alive", "root_url"]
+__all__ = ["Inspection", "check_context", "http_client", "inspect_server", "inspect_targets", "is_alive", "root_url"]

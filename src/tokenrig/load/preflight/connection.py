@@ -3,11 +3,13 @@
 import errno
 import socket
 import ssl
+from collections.abc import Sequence
 from typing import Any
 
 import httpx
 
 from tokenrig.errors import TokenrigError
+from tokenrig.load.ports import bind_source, check_local, family_of
 from tokenrig.load.preflight.endpoint import host_and_port, models_url
 from tokenrig.load.route import Route, tls_context
 from tokenrig.plan.secrets import public_url
@@ -29,7 +31,10 @@ def http_client(route: Route) -> httpx.Client:
     context = _checked_tls_context(route.tls) if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     # A fresh connection for each call: servers close theirs after an error, not always saying so.
     limits = httpx.Limits(max_keepalive_connections=0)
-    transport = httpx.HTTPTransport(verify=context, proxy=route.proxy, trust_env=False, limits=limits)
+    source = next(iter(route.source_addresses), None)
+    transport = httpx.HTTPTransport(
+        verify=context, proxy=route.proxy, trust_env=False, limits=limits, local_address=source
+    )
     headers = httpx.Headers({"Accept-Encoding": "identity"})
     headers.update(route.headers)
     return httpx.Client(transport=transport, headers=headers, timeout=CONNECT_TIMEOUT_S, trust_env=False)
@@ -53,7 +58,7 @@ def _checked_tls_context(tls: Tls) -> ssl.SSLContext:
     )
 
 
-def find_address(endpoint: str, proxy: str | None) -> tuple[int, tuple[Any, ...]]:
+def find_address(endpoint: str, proxy: str | None, sources: Sequence[str] = ()) -> tuple[int, tuple[Any, ...]]:
     """The family and the first address that accepts a connection: the proxy's, if there is one."""
     host, port = host_and_port(proxy or endpoint)
     place = f"the proxy {public_url(proxy)} for {public_url(endpoint)}" if proxy else public_url(endpoint)
@@ -64,23 +69,46 @@ def find_address(endpoint: str, proxy: str | None) -> tuple[int, tuple[Any, ...]
         raise TokenrigError(
             f"cannot reach {place}: the name {host} does not resolve ({error.strerror}); check the host in {flag}"
         ) from None
+    check_local(sources)
+    if sources and not (candidates := [each for each in candidates if each[0] == family_of(sources[0])]):
+        given, wanted = ("IPv6", "IPv4") if ":" in sources[0] else ("IPv4", "IPv6")
+        raise TokenrigError(
+            f"--source-address: {sources[0]} is {given}, but {place} has only {wanted}; give {wanted} addresses"
+        )
     errors = []
     for family, _, _, _, address in candidates:
         try:
-            _connect(family, address, max(1.0, CONNECT_TIMEOUT_S / len(candidates))).close()
+            _connect(family, address, max(1.0, CONNECT_TIMEOUT_S / len(candidates)), sources).close()
         except OSError as error:
             errors.append(error)
         else:
+            _check_other_sources(family, address, sources[1:], place)
             return family, address
+    if sources:
+        place += f" from {sources[0]} (--source-address)"
     if any(isinstance(error, ConnectionRefusedError) for error in errors):
         raise TokenrigError(f"cannot reach {place}: connection refused; start it, or check the port in {flag}")
     raise TokenrigError(f"cannot reach {place}: {_cause(errors[-1])}; check the host in {flag}, and any firewall")
 
 
-def _connect(family: int, address: tuple[Any, ...], timeout: float) -> socket.socket:
+def _check_other_sources(family: int, address: tuple[Any, ...], sources: Sequence[str], place: str) -> None:
+    for source in sources:
+        try:
+            _connect(family, address, CONNECT_TIMEOUT_S, [source]).close()
+        except OSError as error:
+            raise TokenrigError(
+                f"--source-address: cannot reach {place} from {source}: {_cause(error)}; "
+                "check its route and any firewall, or leave it out"
+            ) from None
+
+
+def _connect(family: int, address: tuple[Any, ...], timeout: float, sources: Sequence[str] = ()) -> socket.socket:
+    """From the first of `sources`, if there are any."""
     connection = socket.socket(family, socket.SOCK_STREAM)
     try:
         connection.settimeout(timeout)
+        if sources:
+            bind_source(connection, sources[0])
         connection.connect(address)
     except OSError:
         connection.close()
@@ -95,7 +123,7 @@ def _cause(error: OSError) -> str:
 def is_alive(route: Route) -> str | None:
     """None if the server can still be reached, else the cause."""
     try:
-        _connect(route.family, route.address, CONNECT_TIMEOUT_S).close()
+        _connect(route.family, route.address, CONNECT_TIMEOUT_S, route.source_addresses).close()
     except OSError as error:
         if error.errno in _OWN_SHORTAGES:  # says nothing about the server
             return None

@@ -48,9 +48,16 @@ class Inspection:
     simulated: bool
     findings: list[Finding]
     secrets: tuple[str, ...] = field(repr=False)
+    served_model: str = ""  # by the server's own account, where it gives one
+    others: tuple[Route, ...] = ()  # the servers after the first
+    tightest: Route | None = None  # the one of several that `room` is from
+
+    @property
+    def routes(self) -> tuple[Route, ...]:
+        return self.route, *self.others
 
 
-def inspect_server(plan: Plan, url: str, *, salt: str, notify: Notify) -> Inspection:
+def inspect_server(plan: Plan, url: str, *, salt: str, notify: Notify, loaded: Tokenizer | None = None) -> Inspection:
     """Check that the run can work, or raise TokenrigError. `notify` may be called from another thread."""
     full_url = endpoint.endpoint_url(url, plan.target.api)
     proxy = endpoint.choose_proxy(plan.target.proxy, full_url)
@@ -59,7 +66,7 @@ def inspect_server(plan: Plan, url: str, *, salt: str, notify: Notify) -> Inspec
     try:
         route = _first_route(plan.target, url, full_url, proxy)
         with http_client(route) as client:
-            return _inspect(plan, client, route, salt, notify, secrets)
+            return _inspect(plan, client, route, salt, notify, secrets, loaded)
     except httpx.InvalidURL as error:
         raise TokenrigError(
             _public(f"{public_url(full_url)} is not a usable URL ({error}); check --url", secrets)
@@ -71,7 +78,7 @@ def inspect_server(plan: Plan, url: str, *, salt: str, notify: Notify) -> Inspec
 def _first_route(target: Target, url: str, full_url: str, proxy: str | None) -> Route:
     headers = endpoint.request_headers(target, url)
     try:
-        family, address = find_address(full_url, proxy)
+        family, address = find_address(full_url, proxy, target.source_addresses)
     except TokenrigError as error:
         if endpoint.ignores_environment_proxy(target.proxy, full_url):
             raise TokenrigError(f"{error} ({_UNUSED_PROXY})") from None
@@ -90,6 +97,7 @@ def _first_route(target: Target, url: str, full_url: str, proxy: str | None) -> 
         timeout=target.timeout,
         stall_timeout=target.stall_timeout,
         conversation_header=target.conversation_header,
+        source_addresses=tuple(target.source_addresses),
     )
 
 
@@ -100,6 +108,7 @@ def _inspect(
     salt: str,
     notify: Notify,
     secrets: tuple[str, ...],
+    loaded: Tokenizer | None,
 ) -> Inspection:
     target, workload = plan.target, plan.workload
     listing = list_models(client, route)
@@ -115,7 +124,7 @@ def _inspect(
 
     tokenizer = None
     if workload.tokenizer:
-        tokenizer = load_tokenizer(workload.tokenizer, trust_remote_code=workload.trust_remote_code)
+        tokenizer = loaded or load_tokenizer(workload.tokenizer, trust_remote_code=workload.trust_remote_code)
         writer = make_writer(tokenizer, salt)
     line = _calibrate(client, route, tokenizer, writer, answer, notify)
     counting = settle_counting(line, route.api, tokenizer, writer, listed.root)
@@ -142,6 +151,7 @@ def _inspect(
             for finding in findings + counting.findings
         ],
         secrets=secrets,
+        served_model=_public(listed.name, secrets),
     )
 
 
@@ -214,7 +224,7 @@ def check_context(server: Inspection, longest: Longest | None) -> None:
     fix = f"set data.max_total_tokens to {server.room}" if longest.where else "lower --input-tokens or --output-tokens"
     raise TokenrigError(
         f"{which} needs {longest.tokens + template} tokens ({parts}), but the context length at "
-        f"{public_url(server.route.url)} is {server.room + template}; {fix}, "
+        f"{public_url((server.tightest or server.route).url)} is {server.room + template}; {fix}, "
         "or give --context-length if that limit is wrong"
     )
 

@@ -1,7 +1,7 @@
 """Finding what to scrape, and checking what the user named, before the load."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ import httpx
 import msgspec
 
 from tokenrig.errors import TokenrigError
-from tokenrig.load.preflight.endpoint import root_url
+from tokenrig.load.preflight.endpoint import host_and_port, root_url
 from tokenrig.load.route import Route
 from tokenrig.load.scrape.fetch import TIMEOUT_S, Unavailable, client_for, fetch
 from tokenrig.load.scrape.page import Page
@@ -21,6 +21,7 @@ from tokenrig.load.scrape.prometheus import Query
 from tokenrig.plan.schema import Plan
 from tokenrig.plan.secrets import public_url, scrub
 from tokenrig.plan.server_metrics import Prometheus
+from tokenrig.record.model import Finding
 
 T = TypeVar("T")
 
@@ -61,14 +62,15 @@ class Sources:
     """The user's URLs are checked at once. The others are tried in the background, while the workers start."""
 
     def __init__(
-        self, plan: Plan, route: Route, software: object, secrets: tuple[str, ...], named: Mapping[str, str]
+        self, plan: Plan, routes: Sequence[Route], software: object, secrets: tuple[str, ...], named: Mapping[str, str]
     ) -> None:
         settings = plan.server_metrics
-        self._route, self._secrets = route, secrets
+        self._routes, self._secrets = routes, secrets
         self._proxy = plan.target.proxy
         self._clients: list[httpx.Client] = []
         self._slots: Future[int] | None = None
-        self._optional: list[Future[Endpoint]] = []
+        self._optional: dict[str, Future[Endpoint]] = {}
+        self.findings: list[Finding] = []  # known once settled
         self.query: Query | None = None
         self.endpoints: list[Endpoint] = []
         if not settings.enabled:
@@ -78,9 +80,10 @@ class Sources:
         if settings.prometheus:
             self.query = self._checked_query(settings.prometheus, with_gpus=not settings.dcgm)
         elif not settings.urls:
-            for name, url in (named or {"target": route.url}).items():
-                urls = [url] if named else [root_url(url, path) for path in _USUAL_PATHS]
-                self._optional.append(in_background(partial(self._first_working, name, urls, _DISCOVERY_S)))
+            for name, url in named.items():
+                self._look_for(name, [url], None)
+            for route in () if named else routes:
+                self._look_for(route.name or "target", [root_url(route.url, path) for path in _USUAL_PATHS], route)
         given = {_with_path(url): "--metrics-url" for url in settings.urls}
         given |= {_with_path(url): "--dcgm-url" for url in settings.dcgm}
         self._check(given)
@@ -88,27 +91,34 @@ class Sources:
     def settle(self) -> dict[str, Any]:
         """Finish looking, and return what the manifest should say of the server."""
         facts: dict[str, Any] = {}
-        causes = []
-        for future in self._optional:
+        causes = {}
+        for name, future in self._optional.items():
             try:
                 found = future.result(2 * _DISCOVERY_S)
                 if all(found.url != other.url for other in self.endpoints):
                     self.endpoints.append(found)
             except (Unavailable, TokenrigError, TimeoutError) as error:
-                causes.append(f"none ({str(error) or 'no reply'})")
+                causes[name] = f"none ({str(error) or 'no reply'})"
+        if self._routes[1:] and 0 < len(causes) < len(self._optional):
+            seen = f"No metrics were found at {', '.join(causes)}, so the server's figures cover only the other targets"
+            self.findings.append(Finding("metrics_partial", seen, "Give every server's page with --metrics-url."))
         with suppress(Unavailable, TokenrigError, TimeoutError, ValueError, RecursionError, msgspec.DecodeError):
             if self._slots and (slots := self._slots.result(_DISCOVERY_S)) > 0:
                 facts["slots"] = slots
         urls = [endpoint.url for endpoint in self.endpoints] + ([self.query.settings.url] if self.query else [])
-        facts["metrics"] = scrub(", ".join([*map(public_url, urls), *causes]), self._secrets) or "off"
+        facts["metrics"] = scrub(", ".join([*map(public_url, urls), *causes.values()]), self._secrets) or "off"
         return facts
 
     def close(self) -> None:
         for client in self._clients:
             client.close()
 
-    def _client_for(self, url: str) -> httpx.Client:
-        self._clients.append(client := client_for(url, self._route, self._proxy))
+    def _look_for(self, name: str, urls: list[str], route: Route | None) -> None:
+        self._optional[name] = in_background(partial(self._first_working, name, urls, _DISCOVERY_S, route))
+
+    def _client_for(self, url: str, route: Route | None = None) -> httpx.Client:
+        owners = (each for each in self._routes if host_and_port(each.url) == host_and_port(url))
+        self._clients.append(client := client_for(url, route or next(owners, self._routes[0]), self._proxy))
         return client
 
     def _check(self, given: dict[str, str]) -> None:
@@ -124,8 +134,8 @@ class Sources:
                 name += f" ({len(self.endpoints) + 1})"
             self.endpoints.append(Endpoint(name, url, client))
 
-    def _first_working(self, name: str, urls: list[str], timeout: float) -> Endpoint:
-        client = self._client_for(urls[0])
+    def _first_working(self, name: str, urls: list[str], timeout: float, route: Route | None = None) -> Endpoint:
+        client = self._client_for(urls[0], route)
         causes = []
         for endpoint in (Endpoint(name, url, client) for url in urls):
             try:
@@ -150,9 +160,12 @@ class Sources:
         raise self._refusal("--prometheus-url", settings.url, cause)
 
     def _count_slots(self) -> int:
-        with self._client_for(self._route.url) as client:
-            body = fetch(client, root_url(self._route.url, "/props"), _DISCOVERY_S)
-        return msgspec.json.decode(body, type=_Props).total_slots
+        slots = 0
+        for route in self._routes:
+            with self._client_for(route.url, route) as client:
+                body = fetch(client, root_url(route.url, "/props"), _DISCOVERY_S)
+            slots += msgspec.json.decode(body, type=_Props).total_slots
+        return slots
 
     def _refusal(self, flag: str, url: str, cause: str) -> TokenrigError:
         return TokenrigError(scrub(f"{flag}: cannot use {public_url(url)}: {cause}", self._secrets))

@@ -98,7 +98,7 @@ def _checked(run: Shown, index: int, check: Figures) -> Cell:
 
 def breakdown_sections(runs: list[Shown]) -> Iterator[Section]:
     latencies = ["ttft_ms", "tpot_ms", "e2e_ms"]
-    for label in ("workload", "model", "turn"):
+    for label in ("workload", "model", "target", "turn"):
         columns = [("", "Stage"), ("", label.capitalize()), ("Requests", "ok"), ("Requests", "failed")]
         columns += [("Tokens each", "in"), ("Tokens each", "out"), ("", "cached"), *_latency_columns(latencies)]
         groups = [
