@@ -22,7 +22,7 @@ def junit(result: GateResult) -> bytes:
         if value:
             SubElement(properties, "property", name=key, value=clean(value))
     cases = list(result.cases)
-    if result.verdict.exit_code and not any(case.outcome in words.FAILURES + words.UNANSWERED for case in cases):
+    if result.verdict.exit_code and not words.has_bad_case(result):
         # An interruption after the last case, say, must not leave a report that is all green.
         cases.append(CaseResult(name="(the gate)", outcome="inconclusive", reason=result.verdict.text))
     suite.extend(_testcase(case, name, result.simulated) for case in cases)

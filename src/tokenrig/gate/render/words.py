@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tokenrig.gate.results import CaseResult, MetricResult, Outcome, WaiverNote
+from tokenrig.gate.results import CaseResult, GateResult, MetricResult, Outcome, WaiverNote
 from tokenrig.plan.checks import parse_check
 from tokenrig.report.figures import figure, latency, load_label
 from tokenrig.report.text import clean
@@ -25,10 +25,14 @@ WORST_FIRST: tuple[Outcome, ...] = (
 FAILURES = ("failed", "regressed")
 UNANSWERED = ("inconclusive", "no_baseline", "not_run")
 PASSES = ("pass", "improved")
-HEADINGS = ("load", "metric", "baseline", "value", "change", "noise", "runs", "verdict")
+HEADINGS = ("load", "metric", "baseline", "value", "change", "noise", "samples", "verdict")
 NUMBERS = range(2, 7)
 
 _NOTE_KINDS = {"stale": "Stale waiver", "expired": "Expired waiver", "unneeded": "Waiver no longer needed"}
+
+
+def has_bad_case(result: GateResult) -> bool:
+    return any(case.outcome in FAILURES + UNANSWERED for case in result.cases)
 
 
 def label(outcome: str) -> str:
