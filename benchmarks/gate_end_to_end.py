@@ -17,9 +17,9 @@ CACHE = Path(os.environ.get("TOKENRIG_TEST_CACHE") or Path(__file__).resolve().p
 SEEDING_RUNS = 5
 
 BATCHING = {
-    "deployment": {"engine": "sim"},
-    "workload": {"input_tokens": 512, "output_tokens": 64},
-    "load": {"concurrency": 8, "requests": 24},
+    "deployment": {"engine": "sim", "options": {"step_ms": 30, "decode_ms_per_seq": 0.5}},
+    "workload": {"input_tokens": 128, "output_tokens": 16},
+    "load": {"concurrency": 4, "requests": 12},
 }
 MANY = {
     "deployment": {"engine": "sim", "options": {"ttft_ms": 30, "itl_ms": 1, "faults": {"http_500": 0.0001}}},
@@ -48,7 +48,7 @@ class Gate:
     def __call__(self, *flags: str, show: bool = False) -> tuple[int, dict[str, Any]]:
         command = [sys.executable, "-m", "tokenrig", "gate", "suite.json", "--history", "h.db", "--json", "gate.json"]
         done = subprocess.run([*command, "-q", *flags], cwd=self.folder, capture_output=True, text=True)
-        if done.returncode == 2:
+        if done.returncode == 2 or not done.stdout:
             sys.exit(done.stdout + done.stderr)
         if show:
             print(done.stdout)
@@ -72,7 +72,7 @@ def unchanged(folder: Path) -> bool:
 
 
 def slower(folder: Path) -> bool:
-    costs = ("--set", "deployment.options.step_ms=6.6", "--set", "deployment.options.decode_ms_per_seq=0.055")
+    costs = ("--set", "deployment.options.step_ms=33", "--set", "deployment.options.decode_ms_per_seq=0.55")
     code, case = Gate(folder, BATCHING).seeded()(*costs, show=True)
     return bool(code == 1 and case["outcome"] == "regressed")
 

@@ -52,12 +52,13 @@ class Trial:
     def hold(self) -> Done:
         try:
             ending = self._run_until_settled()
+            last = self.runs[-1].summary
+            is_healthy = last["complete"] and not any(stage["requests"]["failed"] for stage in last["stages"])
         except TokenrigError as error:
-            ending = "failed", str(error)
-        if ending:
+            ending, is_healthy = ("failed", str(error)), False
+        if not is_healthy:
             self.bench.servers.stop()  # the next case must not inherit a server in doubt
-            return Done(self._result(*ending))
-        return self._judged()
+        return Done(self._result(*ending)) if ending else self._judged()
 
     def _run_until_settled(self) -> tuple[Outcome, str] | None:
         """The outcome and its reason, if it does not rest on the metrics."""

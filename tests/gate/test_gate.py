@@ -1,0 +1,174 @@
+"""The gate on real simulators."""
+
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from msgspec.structs import replace
+from support.cli import session_processes, wait_until
+from support.real import corpus
+
+from tokenrig.analysis import summary
+from tokenrig.gate.cases import load_cases
+from tokenrig.gate.history import History
+from tokenrig.gate.options import Options
+from tokenrig.gate.run import run_gate
+from tokenrig.gate.trial import MOST_INVALID_RUNS
+from tokenrig.record.model import Finding
+from tokenrig.record.progress import SilentView
+
+DEFAULTS = {
+    "deployment": {"engine": "sim", "options": {"ttft_ms": 20, "itl_ms": 20}},
+    "workload": {"input_tokens": 16, "output_tokens": 6},
+    "load": {"concurrency": 4, "requests": 4},
+}
+
+
+def write_suite(folder, cases, **top):
+    (folder / "suite.json").write_text(json.dumps({"defaults": DEFAULTS, "cases": cases, **top}))
+    return folder / "suite.json"
+
+
+@pytest.fixture
+def gate(tmp_path, monkeypatch):
+    # A busy machine distorts stages at random; one test below distorts them on purpose.
+    monkeypatch.setattr(summary, "distortions", lambda *_: [])
+    numbers = itertools.count()
+
+    def gate(suite, **flags):
+        options = Options(**{"out": tmp_path / f"out{next(numbers)}", "history": tmp_path / "h.db", **flags})
+        return run_gate(load_cases(suite, options), options, SilentView())
+
+    return gate
+
+
+def recorded(folder):
+    with History.open(folder / "h.db") as history:
+        return [entry for series in history.all_series() for entry in series.entries]
+
+
+def fill_baseline(folder, **metrics):
+    with History.open(folder / "h.db", create=True) as history:
+        for entry in recorded(folder):
+            copies = (replace(entry, id=f"{entry.id}{n}", metrics=entry.metrics | metrics) for n in range(9))
+            history.add(*copies)
+
+
+def faulty(fault, share=1):
+    return {"deployment": {"options": {"faults": {fault: share}}}}
+
+
+def test_unchanged_passes_and_slower_decode_fails_and_never_becomes_the_baseline(gate, tmp_path):
+    suite = write_suite(tmp_path, {"a": {"workload": {"output_tokens": 24}}}, gate={"metrics": ["tpot_ms.median"]})
+    seeded = gate(suite, record=True, commit="first")
+    assert (seeded.verdict.exit_code, seeded.cases[0].outcome, seeded.simulated) == (0, "seeded", True)
+    fill_baseline(tmp_path, **{"tpot.p50": 20.0})
+    assert gate(suite).cases[0].outcome == "pass"
+
+    result = gate(suite, record=True, commit="slow", overrides={"deployment.options.itl_ms": 22})
+    (case,) = result.cases
+    assert (result.verdict.exit_code, case.outcome) == (1, "regressed"), case
+    assert case.metrics[0].change == pytest.approx(0.1, abs=0.04)
+    assert [(change.key, change.before, change.after) for change in case.option_changes] == [("options.itl_ms", 20, 22)]
+    salts = {json.loads(Path(run, "manifest.json").read_text())["salt"] for run in case.runs}
+    assert len(salts) == len(case.runs) > 1
+    assert [entry.verdict for entry in recorded(tmp_path) if entry.commit == "slow"] == ["regressed"]
+    assert (tmp_path / "out2/trend.html").exists()
+
+    other = gate(suite, overrides={"workload.input_tokens": 17})
+    assert other.verdict.exit_code == 3
+    assert "input_tokens is 16 in the history, 17 now" in other.cases[0].reason
+
+
+def test_hard_rules_fail_their_own_case_only_and_record_nothing(gate, tmp_path):
+    many = {"load": {"concurrency": 20, "requests": 100}, "workload": {"output_tokens": 3}}
+    cases = {
+        "check": {"checks": ["ttft.p50 < 1ms"]},
+        "request": faulty("http_500", 0.01) | many,
+        "metric": {"workload": {"output_tokens": 1}, "gate": {"metrics": ["tpot.p50"]}},
+        "one-token": {"workload": {"output_tokens": 1}},
+        "unstreamed": {"target": {"stream": False}},
+    }
+    result = gate(write_suite(tmp_path, cases), record=True)
+    found = {case.name: case for case in result.cases}
+    assert result.verdict.exit_code == 1
+    for name, words in (("check", "ttft.p50 < 1ms"), ("request", "1 of 100"), ("metric", "not measure tpot.p50")):
+        assert (found[name].outcome, words in found[name].reason) == ("failed", True), found[name]
+    assert [each.metric for each in found["one-token"].metrics] == ["output_tokens_per_s", "ttft.p50"]
+    assert [each.metric for each in found["unstreamed"].metrics] == ["output_tokens_per_s", "e2e.p50"]
+    assert sorted(entry.key.name for entry in recorded(tmp_path)) == ["one-token", "unstreamed"]
+    assert len(os.listdir(tmp_path / "out0/deployments")) == 2
+
+
+def test_a_crashed_deployment_starts_again_and_one_that_cannot_start_stops_nothing(gate, tmp_path, monkeypatch):
+    serve = f'echo $$ > {tmp_path}/pid; exec {sys.executable} -m tokenrig sim --port "$0"'
+    shared = {"deployment": {"engine": "command", "command": ["sh", "-c", serve, "{port}"]}}
+    cases = {"absent": {"deployment": {"engine": "command", "command": "false {port}"}}, "dies": shared, "next": shared}
+    suite = write_suite(tmp_path, cases, defaults={"workload": DEFAULTS["workload"], "load": DEFAULTS["load"]})
+    kills = [lambda: os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)]
+    monkeypatch.setattr(SilentView, "finding", lambda *_: kills and kills.pop()())
+    result = gate(suite, record=True)
+    assert [case.outcome for case in result.cases] == ["failed", "failed", "seeded"]
+    assert (result.verdict.exit_code, result.simulated) == (2, True)
+
+
+@pytest.mark.parametrize(("invalid", "outcome"), [(1, "seeded"), (99, "inconclusive")])
+def test_an_invalid_stage_runs_again_and_never_passes(gate, tmp_path, monkeypatch, invalid, outcome):
+    left = itertools.count(invalid, -1)
+    monkeypatch.setattr(summary, "distortions", lambda *_: [Finding("stall", "It stalled.", "")] * (next(left) > 0))
+    result = gate(write_suite(tmp_path, {"a": {"checks": ["ttft.p50 < 9s"]}}), record=True)
+    assert (result.cases[0].outcome, len(result.cases[0].runs)) == (outcome, min(invalid + 1, MOST_INVALID_RUNS))
+    assert (result.verdict.exit_code, len(recorded(tmp_path))) == ((0, 1) if outcome == "seeded" else (3, 0))
+
+
+def test_against_a_baseline_with_waivers(gate, tmp_path, start_sim):
+    (tmp_path / "base.json").write_text(json.dumps({"target": {"url": start_sim(ttft_ms=20, itl_ms=5)}}))
+    (tmp_path / "waives.txt").write_text("off SKIP (no GPU)\nknown XFAIL\ngone SKIP\n")
+    cases = {"slow": {}, "off": {}, "known": {"target": {"url": start_sim(faults={"http_500": 1})}}}
+    defaults = DEFAULTS | {"deployment": None, "target": {"url": start_sim(ttft_ms=20, itl_ms=30)}}
+    suite = write_suite(tmp_path, cases, defaults=defaults)
+    result = gate(suite, history=None, against=tmp_path / "base.json", waives=[tmp_path / "waives.txt"])
+    assert [case.outcome for case in result.cases] == ["regressed", "skipped", "xfailed"]
+    assert {each.metric: each.verdict for each in result.cases[0].metrics}["tpot.p50"] == "regressed"
+    assert [note.kind for note in result.waivers] == ["stale"]
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_resume_runs_and_records_nothing_twice(tmp_path, ending):
+    write_suite(tmp_path, {"a": {}, "b": {"load": {"requests": None, "duration": "${LONG}"}}})
+    command = [sys.executable, "-m", "tokenrig", "gate", "suite.json", "--history", "h.db", "--record", "--out", "o"]
+    command += ["--resume", "--junit", "x/j.xml", "--markdown", "m.md", "--json", "g.json"]
+    env = os.environ | {"LONG": "100"}
+    with subprocess.Popen(command, cwd=tmp_path, env=env, start_new_session=True) as process:
+        try:
+            wait_until((tmp_path / "o/cases/b/1/manifest.json").exists, 60)
+        finally:
+            process.send_signal(ending)
+    assert process.returncode == (130 if ending == signal.SIGINT else -9)
+    wait_until(lambda: not session_processes(process.pid))
+    runs_of_a = os.listdir(tmp_path / "o/cases/a")
+
+    assert subprocess.run(command, cwd=tmp_path, env=env | {"LONG": "0.1"}).returncode == 0
+    assert os.listdir(tmp_path / "o/cases/a") == runs_of_a
+    assert [entry.key.name for entry in recorded(tmp_path)] == ["a", "b"]
+    assert (tmp_path / "g.json").read_text() == (tmp_path / "o/gate.json").read_text()
+    assert len(ElementTree.parse(tmp_path / "x/j.xml").findall(".//testcase")) == 2
+    assert (tmp_path / "m.md").read_text()
+
+
+def test_a_real_perf_sanity_file_runs_on_the_simulator_in_each_mode(gate, monkeypatch):
+    monkeypatch.setenv("UCX_NET_DEVICES", "lo")
+    name = "gb200_deepseek-r1-fp4_128k8k_con128_ctx1_pp8_gen1_dep16_eplb0_mtp2_ccb-UCX"
+    result = gate(corpus(f"trtllm/perf-sanity/disaggregated/{name}.yaml"), sim=True, scale=0.002, record=True)
+    outcomes = {case.name.partition("-")[0]: (case.outcome, case.reason) for case in result.cases}
+    assert {mode: outcome for mode, (outcome, _) in outcomes.items()} == dict.fromkeys(
+        ("e2e", "gen_only", "ctx_only"), "seeded"
+    ), outcomes
+    (stage,) = json.loads(Path(result.cases[0].runs[-1], "summary.json").read_text())["stages"]
+    assert stage["transfer"]["proven"]

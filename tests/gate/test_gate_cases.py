@@ -1,0 +1,117 @@
+"""What the gate decides before it starts anything."""
+
+import json
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from tokenrig.cli.main import _exit_code
+from tokenrig.gate.cases import chosen, load_cases
+from tokenrig.gate.changes import server_changes
+from tokenrig.gate.identity import stage_keys
+from tokenrig.gate.options import Options
+from tokenrig.gate.results import CaseResult, ServerChange
+from tokenrig.gate.verdict import verdict_of
+
+SIM = {"deployment": {"engine": "sim"}}
+
+
+def cases_of(folder, cases, **flags):
+    (folder / "suite.json").write_text(json.dumps({"cases": cases}))
+    return load_cases(folder / "suite.json", Options(**flags))
+
+
+@pytest.mark.parametrize(
+    ("last_case", "flags", "words"),
+    [
+        ({}, "", "no server to measure"),
+        (SIM | {"gate": {"tolerence": "5%"}}, "", "gate.tolerence"),
+        (SIM | {"gate": {"tolerance": 5}}, "", "percentage"),
+        (SIM | {"gate": {"metrics": ["ttft"]}}, "", "cannot gate on 'ttft'"),
+        (SIM | {"workload": {"data": "absent.jsonl"}}, "", "absent.jsonl"),
+        (SIM, "--set gate.most_runs=0", "gate.most_runs"),
+        (SIM, "--record", "--history"),
+        (SIM, "--history suite.json", "suite.json"),
+        (SIM, "--history out/h.db --record --out out", "outside --out"),
+        (SIM, "--against suite.json --history h.db", "--against"),
+        (SIM, "--waives absent.txt", "absent.txt"),
+        (SIM, "--junit suite.json/x.xml", "--junit"),
+        (SIM, "--json suite.json", "already in use"),
+        (SIM, "--markdown .", "--markdown"),
+        (SIM, "--out .", "holds other files"),
+        (SIM, "--select frist", "such as first"),
+        (SIM, "--shard 3/2", "--shard"),
+        (SIM, "--scale nan", "--scale"),
+        (SIM, "--mode e2e", "--mode"),
+        (SIM, "--resume", "--out"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_starts(tmp_path, monkeypatch, capsys, last_case, flags, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "suite.json").write_text(json.dumps({"cases": {"first": SIM, "last": last_case}}))
+    assert _exit_code(["gate", "suite.json", *flags.split()]) == 2
+    assert words in capsys.readouterr().err
+    assert os.listdir(tmp_path) == ["suite.json"]
+
+
+def test_equal_deployments_come_together_and_shards_cover_each_case_once(tmp_path):
+    written = {f"c{n}": {"deployment": {"engine": "sim", "options": {"seed": n % 2}}} for n in range(5)}
+    written["c3"]["ids"] = ["perf/x.py::test[aggr-big]"]
+    cases = cases_of(tmp_path, written)
+
+    def names(**flags):
+        return [case.name for case in chosen(cases, Options(**flags))]
+
+    assert names() == ["c0", "c2", "c4", "c1", "c3"]
+    for shards in (2, 7):
+        assert [name for n in range(shards) for name in names(shard=(n + 1, shards))] == names()
+    for pattern in ("perf/x.py::test[aggr-big]", "aggr-big", "*[aggr-*", "?3"):
+        assert names(select=[pattern]) == ["c3"]
+
+
+def test_sim_keeps_the_shape_and_scale_keeps_what_can_be_measured(tmp_path):
+    real = {
+        "deployment": {"engine": "vllm", "model": "big", "prefill": {"count": 2}, "decode": {"count": 1}},
+        "workload": {"tokenizer": "big", "input_tokens": "uniform:1000,3000", "output_tokens": 100},
+        "load": {"concurrency": [1, 8, 400], "requests": 4000},
+    }
+    (case,) = cases_of(tmp_path, {"a": real}, sim=True, scale=0.01, overrides={"deployment.options.step_ms": 1})
+    deployment, workload, load = case.plan.deployment, case.plan.workload, case.plan.load
+    assert (deployment.engine, deployment.prefill.count, deployment.options) == ("sim", 2, {"step_ms": 1})
+    assert (workload.tokenizer, workload.input_tokens.parameters, workload.output_tokens) == (None, (16, 30), 8)
+    assert (load.concurrency, load.requests) == ([1, 4], 40)
+
+
+def test_the_baseline_gets_none_of_the_candidates_keys(tmp_path):
+    (tmp_path / "base.json").write_text('{"target": {"url": "http://127.0.0.1:1"}}')
+    target = {"url": "http://127.0.0.1:2", "api_key": "candidate's", "headers": {"X-Key": "too"}, "stream": False}
+    (case,) = cases_of(tmp_path, {"a": {"target": target}}, against=tmp_path / "base.json")
+    found = case.baseline.target
+    assert (found.url, found.api_key, found.headers, found.stream) == ("http://127.0.0.1:1", None, {}, False)
+
+
+def test_a_series_follows_the_data_and_not_its_place(tmp_path):
+    def keys(place, text, port):
+        (data := tmp_path / place).write_text(text)
+        plan = {"target": {"url": f"http://127.0.0.1:{port}"}, "workload": {"data": str(data)}, "salt": place}
+        stages = [{"load": {"concurrency": 1}, "shape": {}}] * 2
+        run = SimpleNamespace(summary={"model": f"/{place}/m.gguf", "simulated": False, "stages": stages})
+        return list(stage_keys(cases_of(tmp_path, {"a": plan})[0], run))
+
+    first = keys("x.txt", "one", 1)
+    assert first == keys("y.txt", "one", 2) != keys("x.txt", "two", 1)
+    assert first[0] != first[1]
+
+
+def test_only_server_metrics_that_left_their_range_are_shown():
+    before = [{"waiting": 0, "hits": share, "running": 4} for share in (0.2, 0.5, 0.8)]
+    assert server_changes(before, {"waiting": 2, "hits": 0.7, "running": 4.01}) == [ServerChange("waiting", 0, 2)]
+
+
+def test_exit_order():
+    outcomes = [("skipped", []), ("no_baseline", ["run"]), ("regressed", ["run"]), ("failed", [])]
+    cases = [CaseResult(name="a", outcome=outcome, runs=runs) for outcome, runs in outcomes]
+    assert [verdict_of(cases[:n], None, None).exit_code for n in (1, 2, 3, 4)] == [0, 3, 1, 2]
+    assert verdict_of(cases, 15, None).exit_code == 143
+    assert verdict_of(cases[:1], None, "The history is full.").exit_code == 3
