@@ -26,7 +26,7 @@ from tokenrig.plan.schema import Plan
 
 Note = Callable[[str], None]
 
-_OF_THE_SERVER = {"url", "model", "api_key", "headers", "proxy", "tls"}
+_OF_THE_SERVER = {"url", "urls", "balance", "source_addresses", "model", "api_key", "headers", "proxy", "tls"}
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ def _read(path: Path, kind: str | None, options: Options, note: Note) -> suites.
 
 def _case(written: suites.Case, suite: str, options: Options, note: Note) -> Case:
     plan = _fitted(written.plan, options, note)
-    if not (plan.deployment or plan.target.url):
+    if not (plan.deployment or plan.target.every_url):
         raise TokenrigError("there is no server to measure; give a deployment or target.url, or use --sim")
     for key in ("search", "out", "salt"):
         if getattr(plan, key):
@@ -198,7 +198,7 @@ def _fitted(plan: Plan, options: Options, note: Note) -> Plan:
 def _with_baseline(case: Case, against: suites.Suite, options: Options, note: Note) -> Case:
     """The baseline gives only the server. If it is a suite, that is the server of its case of the same name."""
     other = (against.named(case.name) if against.cases[1:] else against.cases)[0].plan
-    if not (other.deployment or other.target.url):
+    if not (other.deployment or other.target.every_url):
         raise TokenrigError(f"--against: {options.against} has no server; give it a deployment or target.url")
     other = _fitted(other, replace(options, overrides={}), note)
     # The candidate's key and headers are for the candidate alone.
