@@ -5,7 +5,7 @@ import os
 import sys
 from difflib import get_close_matches
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import click
 
@@ -27,6 +27,8 @@ COMMANDS = {
     "link": "Measure the KV-cache link (NIXL over UCX) and name the transport in use.",
     "up": "Start a deployment and keep it up.",
     "sim": "Serve the simulated engine.",
+    "schema": "Print a JSON Schema for plans or suites.",
+    "completion": "Print the completion script for bash, zsh or fish.",
 }
 
 
@@ -42,7 +44,18 @@ class _LazyGroup(click.Group):
             advice = f"did you mean {near[0]}?" if near else f"use one of {', '.join(COMMANDS)}"
             raise TokenrigError(f"unknown command '{cmd_name}'; {advice}")
         command: click.Command = import_module(f"tokenrig.cli.{cmd_name}").command
+        if ctx.resilient_parsing:
+            from tokenrig.cli.completion import offer_values
+
+            offer_values(command)
         return command
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[Any]:
+        """click's own would import every command to get its help."""
+        from click.shell_completion import CompletionItem
+
+        names = [CompletionItem(name, help=text) for name, text in COMMANDS.items() if name.startswith(incomplete)]
+        return names + click.Command.shell_complete(self, ctx, incomplete)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
@@ -76,6 +89,10 @@ def main() -> NoReturn:
 
 def _exit_code(arguments: list[str]) -> int:
     try:
+        if instruction := os.environ.get("_TOKENRIG_COMPLETE"):
+            from tokenrig.cli.completion import answer_shell
+
+            return answer_shell(_tokenrig, instruction)
         with _tokenrig.make_context("tokenrig", arguments or ["--help"]) as context:
             _tokenrig.invoke(context)
     except click.exceptions.Exit as stop:
