@@ -9,6 +9,7 @@ import yaml
 from tokenrig.deploy.engines import render
 from tokenrig.deploy.machine import Machine, counted_ports, this_machine
 from tokenrig.errors import TokenrigError
+from tokenrig.plan.deployment import Deployment
 from tokenrig.plan.read import read_plan
 from tokenrig.plan.secrets import public_plan, secrets_of
 from tokenrig.report.layout import dry_run_text
@@ -251,3 +252,12 @@ def test_this_machine_gives_ports_that_can_be_bound(monkeypatch):
     with socket.create_server(("127.0.0.1", first)), socket.create_server(("127.0.0.1", first + 1)):
         assert machine.free_ports(1) not in (first, first + 1)
     assert machine.gpus() == ("3", "1")
+
+
+@pytest.mark.parametrize(("installed", "backend"), [(True, "nixl"), (False, "socket")])
+def test_the_simulators_default_transfer_is_named_and_is_the_one_used(installed, backend):
+    machine = Machine(counted_ports(8000), tuple, {}, has_nixl=lambda: installed)
+    roles = Deployment.model_validate({"engine": "sim", "prefill": {"count": 1}, "decode": {"count": 1}})
+    layout = render(roles, Path("/d"), machine)
+    assert layout.transfer == backend
+    assert all(f'"transfer": "{backend}"' in " ".join(worker.command) for worker in layout.processes[:-1])

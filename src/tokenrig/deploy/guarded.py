@@ -15,7 +15,7 @@ from tokenrig.deploy import guardian, logs
 from tokenrig.deploy.layout import Process
 from tokenrig.kvlink.ucx import advice_for
 from tokenrig.plan.deployment import Deployment
-from tokenrig.plan.secrets import HIDDEN
+from tokenrig.plan.secrets import HIDDEN, scrub
 
 
 class Guarded:
@@ -32,16 +32,18 @@ class Guarded:
         self.left: list[int] = []  # what even SIGKILL did not end
         self._on_trouble = on_trouble
         self._stop_timeout = deployment.stop_timeout
+        self._secrets = [line for secret in secrets for line in secret.splitlines() if line.strip()]
+        self._private_files = _write_files(process, folder, self._secrets)
         orders = {
             "command": process.command,
             # Python holds back what it prints to a pipe, and a crash would lose it.
             "env": {"PYTHONUNBUFFERED": os.environ.get("PYTHONUNBUFFERED", "1")} | process.env,
             "log": str(self.log),
-            "secrets": [line for secret in secrets for line in secret.splitlines() if line.strip()],
+            "secrets": self._secrets,
             "hidden": HIDDEN,
             "fatal": logs.fatal_phrases(deployment.fatal_logs),
             "stop_timeout": deployment.stop_timeout,
-            "private_files": _write_files(process, folder, secrets),
+            "private_files": self._private_files,
         }
         self.log.touch()
         self.guardian = subprocess.Popen(
@@ -70,6 +72,10 @@ class Guarded:
             self.guardian.kill()
             self.guardian.wait()
         self._listener.join()
+        # A guardian that was killed, or stopped before it was ready, has not done this itself.
+        for path in map(Path, self._private_files):
+            with suppress(OSError):
+                path.write_bytes(scrub(path.read_bytes().decode(), tuple(self._secrets)).encode())
 
     def explain(self, what: str, *, with_root: bool = False) -> str:
         """One line on what happened, then the lines of the log that matter."""
@@ -105,7 +111,7 @@ class Guarded:
         return self.explain(f"was killed by {name}{hint}")
 
 
-def _write_files(process: Process, folder: Path, secrets: tuple[str, ...]) -> list[str]:
+def _write_files(process: Process, folder: Path, secrets: list[str]) -> list[str]:
     """Returns those that hold a secret, which only their owner can read."""
     private = []
     for name, text in process.files.items():
@@ -113,6 +119,6 @@ def _write_files(process: Process, folder: Path, secrets: tuple[str, ...]) -> li
         if any(secret in text for secret in secrets):
             path.touch(0o600)
             private.append(str(path))
-        if not (path.exists() and path.read_text() == text):  # another worker may be reading the same file
-            path.write_text(text)
+        if not (path.exists() and path.read_bytes() == text.encode()):  # another worker may be reading the same file
+            path.write_bytes(text.encode())
     return private

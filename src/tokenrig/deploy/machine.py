@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from tokenrig.errors import TokenrigError
+from tokenrig.kvlink import nixl
 
 # Below the ports that the kernel gives to outgoing connections, so that none is taken while a model loads.
 _PORTS = range(15_000, 32_000)
@@ -21,6 +22,7 @@ class Machine:
     env: Mapping[str, str] = field(repr=False)
     dry_run: bool = False
     python: str = sys.executable
+    has_nixl: Callable[[], bool] = nixl.available
 
 
 def this_machine(dry_run: bool = False) -> Machine:

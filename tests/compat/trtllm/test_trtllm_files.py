@@ -80,7 +80,7 @@ def convert(cli):
 
 
 def rendered(case):
-    machine = Machine(counted_ports(7000), lambda: tuple(map(str, range(32))), {})
+    machine = Machine(counted_ports(7000), lambda: tuple(map(str, range(32))), {}, dry_run=True)
     return {process.name: process for process in render(case.plan.deployment, Path("/d"), machine).processes}
 
 
@@ -160,11 +160,24 @@ def test_disaggregated_modes(convert):
     routers = [proxy[f"{role}_servers"]["router"]["type"] for role in ("context", "generation")]
     assert (routers, proxy["schedule_style"]) == (["round_robin", "load_balancing"], "generation_first")
     assert config(alone["server"]) == {"max_batch_size": 4}
-    assert decoding["decode-0"].env.items() >= {GEN_ONLY: "1", "TLLM_BENCHMARK_REQ_QUEUES_SIZE": "4"}.items()
+    assert decoding["decode-0"].env.items() >= {GEN_ONLY: "1", "TRTLLM_DISABLE_KV_CACHE_TRANSFER_OVERLAP": "1"}.items()
     assert cases[0].plan.deployment.decode.env["B"] == "${x}"
     assert "private-key" not in text
     assert all(words in text for words in ("partition", "internal_request_auth_key", "--model-map tiny=PATH"))
     assert [case.name for case in convert("pd.yaml", "--mode", "gen_only")[0]] == [cases[4].name]
+
+
+def test_a_case_whose_options_file_is_missing_does_not_start(cli, convert, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "from-environment")
+    Path("base.yaml").unlink()
+    assert "base.yaml: was not found" in convert("agg.yaml")[1]
+    for file in ("agg.yaml", "out.yaml"):
+        assert "base.yaml was not read" in cli("up", file, code=2)
+        assert "base.yaml was not read" in cli("up", file, "--dry-run")
+
+
+def test_gen_only_says_that_workers_do_not_wait_for_a_batch(convert):
+    assert "TLLM_BENCHMARK_REQ_QUEUES_SIZE is not set" in convert("pd.yaml")[1]
 
 
 def test_proxy(convert):
@@ -232,7 +245,7 @@ def test_public_aggregated_files(convert, stem):
         (client,), name, server = entry.pop("client_configs"), entry.pop("name"), rendered(case)["server"]
         assert (case.name, set(case.ids)) == (f"{name}-{client['name']}", ids("aggr", stem, f"{stem}-{name}"))
         assert server.command == serve(server, entry.pop("model_name"), entry.pop("backend", "pytorch"))
-        if base := entry.pop("extra_llm_api_config_path", None):
+        if base := entry.get("extra_llm_api_config_path"):
             assert f"{base}: was not found" in text
         assert (config(server, ()), len(server.gpus)) == (entry, entry.get("tensor_parallel_size", 1))
         load, workload = case.plan.load, case.plan.workload
@@ -268,7 +281,7 @@ def test_public_disaggregated_files(convert, start, gpus, concurrency, requests,
     extra = {
         GEN_ONLY: "1",
         "TRTLLM_DISABLE_KV_CACHE_TRANSFER_OVERLAP": "1",
-        "TLLM_BENCHMARK_REQ_QUEUES_SIZE": str(concurrency),
+        "TLLM_BENCHMARK_REQ_QUEUES_SIZE": None,
     }
     for processes, own in ((e2e, dict.fromkeys(extra)), (decoding, extra)):
         *both, router = processes.values()

@@ -40,7 +40,7 @@ def main(tool: str, args: list[str], strict: bool) -> int:
     except TokenrigError as error:
         if strict:
             raise
-        warn(f"error: {error}")
+        warn(f"error: {error}".replace("correct --models", "correct --lora-modules"))
         return 1
     if run.exit_code > _SIGNALLED:
         return run.exit_code

@@ -121,13 +121,11 @@ def _roles(config: Disaggregated, gen_only: bool, context: Context) -> Keys:
     proxy_env, worker_env = {}, {}
     if gen_only:
         proxy_env = {"TRTLLM_DISAGG_BENCHMARK_GEN_ONLY": "1"}
-        worker_env = proxy_env | {
-            "TRTLLM_DISABLE_KV_CACHE_TRANSFER_OVERLAP": "1",
-            "TLLM_BENCHMARK_REQ_QUEUES_SIZE": str(config.benchmark.concurrency_list[0]),
-        }
+        worker_env = proxy_env | {"TRTLLM_DISABLE_KV_CACHE_TRANSFER_OVERLAP": "1"}
         context.note(
-            "gen_only: checks no output or transfer, and does not measure device step time. If the lone request that "
-            "tests readiness stalls, remove TLLM_BENCHMARK_REQ_QUEUES_SIZE, which makes a worker wait for a full batch"
+            "gen_only: checks no output or transfer, and does not measure device step time. "
+            "TLLM_BENCHMARK_REQ_QUEUES_SIZE is not set: a worker that waits for a full batch would stall the lone "
+            "request that tests readiness. So the first requests run in smaller batches than in the harness"
         )
     roles: Keys = {}
     for name, role in (("prefill", "ctx"), ("decode", "gen")):

@@ -53,10 +53,10 @@ def _base_options(name: str, context: Context) -> Keys:
         return {}
     if not (found := context.in_repository(name)):
         context.note(
-            f"extra_llm_api_config_path {name}: was not found, so its options are MISSING; "
-            "run from TensorRT-LLM's repository"
+            f"extra_llm_api_config_path {name}: was not found, so the cases that need it cannot run; "
+            "convert or run this file from TensorRT-LLM's repository"
         )
-        return {}
+        return {"extra_llm_api_config_path": name}  # which the engine refuses to start with
     options = document.read(found).data or {}
     if not isinstance(options, dict):
         raise context.error(f"extra_llm_api_config_path: {found} must hold engine options, each written `key: value`")

@@ -28,7 +28,7 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 def render(deployment: Deployment, folder: Path, machine: Machine) -> Layout:
     ports = Ports(machine, deployment.port)
-    site = Site(deployment, *seat_all(deployment, ports), ports, folder.absolute(), machine.python)
+    site = Site(deployment, *seat_all(deployment, ports), ports, folder.absolute(), machine)
     rendering = _ENGINES[deployment.engine](site)
     _refuse_port_clashes(rendering.launches)
     workers = [launch for launch in rendering.launches if launch.seat is not site.router]

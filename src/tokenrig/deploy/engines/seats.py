@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenrig.deploy.allocate import Ports
+from tokenrig.deploy.machine import Machine
 from tokenrig.deploy.wrappers import goes_elsewhere, uses
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.deployment import Deployment, Role, Router
@@ -76,7 +77,7 @@ class Site:
     router: Seat | None
     ports: Ports
     folder: Path
-    python: str
+    machine: Machine
 
     def of_role(self, role: str) -> list[Seat]:
         return [seat for seat in self.workers if seat.role == role]

@@ -23,16 +23,33 @@ _TIMINGS = {"return_perf_metrics": True, "perf_metrics_max_requests": 100_000}
 
 
 def render(site: Site) -> Rendering:
-    model = site.deployment.model
+    model, notes = site.deployment.model, _missing_options(site)
     if not site.router:
-        return Rendering([_worker(site, site.workers[0])], model)
+        return Rendering([_worker(site, site.workers[0])], model, notes=notes)
     backends = {_backend(_config(site, seat)) for seat in site.workers}
     transfer = agreed_transfer(site.deployment.transfer, backends, "cache_transceiver_config.backend")
     workers = [_mpi_world(site)] if transfer == "mpi" else [_worker(site, seat) for seat in site.workers]
-    notes = (
-        [] if site.of_role("prefill") else ["With no prefill worker, nothing is transferred and the text is rubbish."]
-    )
+    if not site.of_role("prefill"):
+        notes.append("With no prefill worker, nothing is transferred and the text is rubbish.")
     return Rendering([*workers, _proxy(site, site.router)], model, transfer, notes)
+
+
+def _missing_options(site: Site) -> list[str]:
+    """A converted file keeps this key only if the file that it names was not found."""
+    problems = [
+        f"extra_llm_api_config_path {name} was not read, so this case cannot run; convert or run it from "
+        "TensorRT-LLM's repository, or put that file's options in place of the key"
+        for name in dict.fromkeys(str(seat.options.get("extra_llm_api_config_path") or "") for seat in site.workers)
+        if name
+    ]
+    if problems and not site.machine.dry_run:
+        raise TokenrigError(f"deployment: {problems[0]}")
+    return problems
+
+
+def _yaml(config: dict[str, Any]) -> str:
+    """Nothing is folded or needlessly escaped, so that a secret can be found in the text and hidden."""
+    return yaml.safe_dump(config, sort_keys=False, allow_unicode=True, width=math.inf)
 
 
 def _config(site: Site, seat: Seat) -> dict[str, Any]:
@@ -79,7 +96,7 @@ def _worker(site: Site, seat: Seat) -> Launch:
         command + site.filled(seat.args, seat),
         _gpus(seat),
         _variables(site),
-        files={name: yaml.safe_dump(config, sort_keys=False)},
+        files={name: _yaml(config)},
         metrics_url=f"{seat.url}/prometheus/metrics" if config.get("return_perf_metrics") else None,
     )
 
@@ -116,7 +133,7 @@ def _mpi_world(site: Site) -> Launch:
         ),
         command,
         defaults=_variables(site),
-        files={"workers.yaml": yaml.safe_dump(config, sort_keys=False)},
+        files={"workers.yaml": _yaml(config)},
         other_ports=tuple(seat.port for seat in site.workers[:-1]),
     )
 
@@ -136,6 +153,6 @@ def _proxy(site: Site, seat: Seat) -> Launch:
         seat,
         command + site.filled(seat.args, seat),
         defaults=_variables(site),
-        files={"router.yaml": yaml.safe_dump(config, sort_keys=False)},
-        metrics_url=f"{seat.url}/prometheus/metrics",
+        files={"router.yaml": _yaml(config)},
+        metrics_url=f"{seat.url}/prometheus/metrics/",  # unlike a worker, it redirects without the slash
     )
