@@ -98,7 +98,7 @@ def test_a_bad_row_is_named_or_skipped_on_request(tmp_path, bad):
         ("name,age\nAda,36\n", "data.columns"),
         ('[{"prompt": "a"},\n{"prompt": "b"}', "line 2: .*closing"),
         ('[{"prompt": "a"},\n{"prompt":\n oops}]', "line 3: is not valid JSON"),
-        (gzip.compress(b"prompt\na\n")[:-9], "gzip"),
+        (gzip.compress(b"prompt\na\n", mtime=0)[:-9], "gzip"),
         (b"PAR1 and no more", "Parquet"),
         (b"PK\x03\x04", "Excel"),
         (b"\x01\x02\x00\x00", "not text"),
