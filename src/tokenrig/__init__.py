@@ -30,7 +30,8 @@ def run(plan: str | os.PathLike[str] | Mapping[str, Any]) -> Run:
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:
-    """Open a run directory, a partial one too. Nothing in it is changed."""
+    """Open a run directory, a partial one too, or an s3:// or gs:// URL. Nothing in it is changed."""
+    from tokenrig.record.remote import local_folder
     from tokenrig.runner.finish import read_run
 
-    return read_run(path)
+    return read_run(local_folder(path))

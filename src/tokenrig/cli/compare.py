@@ -44,7 +44,11 @@ class _CompareCommand(PlanCommand):
 
 def _side(name: str, text: str, given: dict[Flag, Any], url: Flag) -> tuple[str, "Path | Plan"]:
     from tokenrig.plan.secrets import public_url
+    from tokenrig.record.bucket import is_bucket_url
+    from tokenrig.record.remote import local_folder
 
+    if is_bucket_url(text):
+        return text, local_folder(text)
     path = os.path.expanduser(text)
     if os.path.isdir(path):
         return text, Path(path)
@@ -73,8 +77,8 @@ def command(
 ) -> None:
     """Say how B differs from A, and whether that is more than noise.
 
-    A side is a URL, a plan file, a saved run or a folder of runs. Two live sides are loaded in alternating rounds,
-    and the flags apply to both.
+    A side is a URL, a plan file, a saved run or a folder of runs, which may be at s3:// or gs://. Two live sides
+    are loaded in alternating rounds, and the flags apply to both.
 
     \b
     tokenrig compare http://127.0.0.1:8000 http://127.0.0.1:8001 --concurrency 8 --duration 20
@@ -86,13 +90,18 @@ def command(
     from tokenrig.report.comparison import comparison_report
     from tokenrig.report.live import live_view
     from tokenrig.runner.compare import compare_plans, compare_saved
+    from tokenrig.runner.storage import checked_bucket, deliver_result
 
     (label_a, a), (label_b, b) = sides
     options: dict[str, Any] = {"rounds": rounds, "tolerance": _share(tolerance), "out": out}
+    if bucket := checked_bucket(out):
+        options["out"] = None
     with live_view(quiet) as view:
         if isinstance(a, Path) or isinstance(b, Path):
             result = compare_saved(a, b, view, labels=(label_a, label_b), **options)
         else:
             result = compare_plans(a, b, view, labels=(label_a, label_b), **options)
+        if bucket:
+            deliver_result(result.path, result.summary["verdict"], bucket, view.note)
     show(comparison_report(result.summary, result.path))
     raise click.exceptions.Exit(result.summary["verdict"]["exit_code"])

@@ -48,7 +48,7 @@ def _shard(text: str) -> tuple[int, int]:
 @click.option("--model-map", multiple=True, metavar="ALIAS=PATH|FILE", help="Where a perf-sanity file's models are.")
 @click.option("--sim", is_flag=True, help="Put the simulator in place of every case's server.")
 @click.option("--scale", type=float, default=1.0, metavar="F", help="Multiply lengths, concurrency and requests by F.")
-@click.option("--out", type=_path, metavar="DIR", help="Default: runs/gate-DATE-TIME.")
+@click.option("--out", metavar="DIR", help="A folder, s3://... or gs://... Default: runs/gate-DATE-TIME.")
 @click.option("--resume", is_flag=True, help="Carry on with the gate in --out.")
 @click.option("--junit", type=_path, metavar="FILE", help="Write JUnit XML.")
 @click.option("--markdown", type=_path, metavar="FILE", help="Write a summary for a pull request.")
@@ -68,10 +68,22 @@ def command(suites: tuple[Path, ...], listing: bool, settings: tuple[str, ...], 
     start; 3 no baseline, or inconclusive; 130 or 143 interrupted.
     """
     from tokenrig.gate.cases import load_cases
+    from tokenrig.gate.folder import new_folder_name
     from tokenrig.gate.options import Options
+    from tokenrig.record.bucket import is_bucket_url
     from tokenrig.report.live import NotesView, live_view
+    from tokenrig.runner.storage import checked_bucket, deliver, worst
 
     outputs = {name: path for name in ("junit", "markdown", "json") if (path := flags.pop(name))}
+    out = flags["out"]
+    if is_bucket_url(out):
+        if flags["resume"]:
+            raise TokenrigError("--resume needs the local copy as --out; then `tokenrig report DIR --upload URL`")
+        flags["out"] = new_folder_name()
+    elif out is not None:
+        if not out or "://" in out:
+            raise TokenrigError("--out: expected a folder, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX")
+        flags["out"] = _path(out)
     assert _SET.gather
     options = Options(overrides=_SET.gather("--set", settings), **flags)
     cases = load_cases(suites, options, NotesView().note)
@@ -79,6 +91,7 @@ def command(suites: tuple[Path, ...], listing: bool, settings: tuple[str, ...], 
         _list(cases, options)
         return
     _check_outputs(outputs, suites, options)
+    bucket = checked_bucket(out)
 
     from tokenrig.gate import render
     from tokenrig.gate.run import as_json, run_gate
@@ -94,6 +107,8 @@ def command(suites: tuple[Path, ...], listing: bool, settings: tuple[str, ...], 
         except OSError as error:
             show_error(f"--{name}: cannot write {path}: {error.strerror}; --resume writes it without running again")
             code = code or 3
+    if bucket:
+        code = worst(code, deliver(flags["out"], bucket, NotesView().note))
     show(render.terminal_report(result))
     raise click.exceptions.Exit(code)
 

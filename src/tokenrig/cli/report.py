@@ -2,13 +2,14 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import click
 
 from tokenrig.cli.output import show, show_error
 from tokenrig.errors import TokenrigError
 from tokenrig.record import files
+from tokenrig.record.bucket import Bucket
 from tokenrig.report.text import clean
 
 if TYPE_CHECKING:
@@ -30,12 +31,20 @@ _SUFFIXES = {"--export": (*_TABLES, ".md", ".html"), "--stages": _TABLES}
 @click.option(
     "--stages", multiple=True, metavar="FILE", help="Write .csv, .jsonl or .parquet (a row for each stage). Repeatable."
 )
-def command(runs: tuple[str, ...], export: tuple[str, ...], stages: tuple[str, ...]) -> None:
+@click.option("--upload", metavar="URL", help="Upload RUN to s3://... or gs://..., resuming an earlier try.")
+def command(runs: tuple[str, ...], export: tuple[str, ...], stages: tuple[str, ...], upload: str | None) -> None:
     """Redo the summary of saved runs, print it and export it. RUN is the folder of a run, a search or a comparison.
 
-    This also finishes a run that was killed. It exits 0 if every run could be read and every file written, whatever
-    they measured, and otherwise 2.
+    RUN may be an s3:// or gs:// URL. This also finishes a run that was killed. It exits 0 if every run could be read
+    and every file written, whatever they measured, 3 if an upload failed, and otherwise 2.
     """
+    from tokenrig.record.remote import local_folder
+
+    bucket = None if upload is None else Bucket.at(upload)
+    if bucket and runs[1:]:
+        raise TokenrigError("--upload: a prefix holds one run; give one RUN")
+    if bucket and not (export or stages) and os.path.isfile((gate := Path(os.path.expanduser(runs[0]))) / "gate.json"):
+        _upload(gate, bucket)
     wanted = [
         (flag, _target(flag, name)) for flag, names in (("--export", export), ("--stages", stages)) for name in names
     ]
@@ -44,7 +53,7 @@ def command(runs: tuple[str, ...], export: tuple[str, ...], stages: tuple[str, .
     results: list[Run | Comparison] = []
     for folder in runs:
         try:
-            result, text = _redone(Path(os.path.expanduser(folder)))
+            result, text = _redone(local_folder(folder))
         except TokenrigError as error:
             show_error(str(error))
             continue
@@ -60,6 +69,15 @@ def command(runs: tuple[str, ...], export: tuple[str, ...], stages: tuple[str, .
         except OSError as error:
             raise TokenrigError(f"{flag}: cannot write {path}: {error.strerror or error}; give another file") from None
         show(f"Wrote {clean(path, 5000)}")
+    if bucket:
+        _upload(results[0].path, bucket)
+
+
+def _upload(folder: Path, bucket: Bucket) -> NoReturn:
+    from tokenrig.report.live import NotesView
+    from tokenrig.runner.storage import deliver
+
+    raise click.exceptions.Exit(deliver(folder, bucket, NotesView().note))
 
 
 def _target(flag: str, name: str) -> Path:

@@ -35,6 +35,8 @@ class RunWriter:
     @classmethod
     def create(cls, out: str | None) -> Self:
         """Claim a new or empty folder, and prove that it can be written."""
+        if out and "://" in out:
+            raise TokenrigError("--out: give a folder; run, search, compare and gate also take s3:// and gs:// URLs")
         name = f"runs/{datetime.now(UTC):%Y%m%d-%H%M%S}"
         writer = cls(Path(os.path.expanduser(out or name)))
         suffixes = count(2)

@@ -5,8 +5,10 @@ from tokenrig.record.progress import View
 from tokenrig.runner.result import Run
 from tokenrig.runner.session import Session, open_session
 from tokenrig.runner.signals import catch_signals
+from tokenrig.runner.storage import uploading
 
 
+@uploading
 def run_plan(plan: Plan, view: View) -> Run:
     if plan.search:
         view.note("The plan's search section is for `tokenrig search`, and is not used here.")

@@ -19,12 +19,14 @@ from tokenrig.runner.run import finished
 from tokenrig.runner.search_watch import Watch
 from tokenrig.runner.session import Session, open_session
 from tokenrig.runner.signals import catch_signals
+from tokenrig.runner.storage import uploading
 
 _DRAIN_BUDGET_SHARE = 0.05
 _DRAIN_LOOK_S = 0.5
 _WITNESSES_PER_USER = 3
 
 
+@uploading
 def search_plan(plan: Plan, view: View) -> Run:
     search = plan.search or Search()
     plan = plan.model_copy(update={"search": search})

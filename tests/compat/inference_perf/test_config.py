@@ -135,8 +135,8 @@ def test_convert_refuses_a_plan(tmp_path):
 
 
 def test_keys_without_effect_are_warned_about_and_documented(tmp_path):
-    notes = translated(tmp_path, storage={"google_cloud_storage": {"bucket_name": "b"}}).notes
-    assert notes == ["storage.google_cloud_storage: has no effect; only the local copy of the reports is written"]
+    notes = translated(tmp_path, api={"session_token_header_key": "k"}).notes
+    assert notes == ["api.session_token_header_key: has no effect; response headers are not sent back"]
     assert set(NO_EFFECT) <= set(flag_names())
     page = (ROOT / "docs/differences.md").read_text()
     assert [key for key in NO_EFFECT if f"{key.rpartition('.')[2]}`" not in page] == []

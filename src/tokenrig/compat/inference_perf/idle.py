@@ -30,8 +30,6 @@ NO_EFFECT = {
     "data.weka_trace_replay.use_think_time_only": "think_time is used only where there is no api_time",
     "data.weka_trace_replay.default_block_size": "a trace without block_size has blocks of 64",
     "data.weka_trace_replay.datagen_workers": "prompts are built as they are needed",
-    "storage.google_cloud_storage": "only the local copy of the reports is written",
-    "storage.simple_storage_service": "only the local copy of the reports is written",
 }
 
 

@@ -13,6 +13,7 @@ from typing import NoReturn
 from tokenrig.compat.common import exit_status, run_beside, warn
 from tokenrig.compat.inference_perf import reports
 from tokenrig.compat.inference_perf.breakers import Breakers
+from tokenrig.compat.inference_perf.buckets import checked_destinations, deliver_reports
 from tokenrig.compat.inference_perf.config import Config
 from tokenrig.compat.inference_perf.driver import Driver
 from tokenrig.compat.inference_perf.reading import flag_names, read_config
@@ -22,6 +23,7 @@ from tokenrig.errors import TokenrigError
 from tokenrig.plan.schema import Plan
 from tokenrig.plan.server_metrics import ServerMetrics
 from tokenrig.report.live import NotesView, PlainView
+from tokenrig.runner.storage import NOT_UPLOADED, worst
 
 _LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 # Any other ending exits 0, even with failed requests, an open breaker or Ctrl-C.
@@ -87,12 +89,15 @@ def _benchmark(options: argparse.Namespace, strict: bool) -> int:
         os.environ["HF_TOKEN"] = config.tokenizer.token
     verbose = options.log_level in ("DEBUG", "INFO")
     driver = Driver(config, breakers, mean_turns(translation.data["workload"]), verbose)
+    destinations = checked_destinations(config)
     with _report_folder(config) as folder:
         run = run_beside(_with_live_prometheus(plan), folder, PlainView() if verbose else NotesView(), driver.run)
-        reports.write_reports(config, run, folder, first_stage)
+        written = reports.write_reports(config, run, folder, first_stage)
+        delivered = deliver_reports(destinations, written, run.path)
     ending = (run.manifest.get("end") or {}).get("reason", "write_failed")
     no_stage = not config.load.stages and ending == "finished"
-    return exit_status(run, _STATUSES.get(ending, int(no_stage)), strict)
+    status = exit_status(run, _STATUSES.get(ending, int(no_stage)), strict)
+    return worst(status, 1 if delivered == NOT_UPLOADED and not strict else delivered)
 
 
 @contextlib.contextmanager

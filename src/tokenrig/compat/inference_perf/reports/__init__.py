@@ -16,12 +16,12 @@ def needs_text(config: Config) -> bool:
     return bool(not report.use_server_output_tokens or listed or media)
 
 
-def write_reports(config: Config, run: Run, folder: Path, first_stage: int = 0) -> None:
-    """Write and print the reports. The run's stage `first_stage` is their stage 0, and earlier ones are left out."""
+def write_reports(config: Config, run: Run, folder: Path, first_stage: int = 0) -> dict[str, Path]:
+    """Write and print the reports, and return their files. They start at the run's stage `first_stage`, as stage 0."""
     # Imported late, so that numpy and pyarrow are not loaded while the run measures.
     from tokenrig.compat.inference_perf.reports.write import write_all
 
-    write_all(config, run, folder, first_stage)
+    return write_all(config, run, folder, first_stage)
 
 
 def analyze(folders: Sequence[str | Path], unified: str | Path | None = None) -> None:

@@ -37,7 +37,7 @@ _PER_REQUEST = "per_request_lifecycle_metrics.json"
 _PER_SESSION = "per_session_lifecycle_metrics.json"
 
 
-def write_all(config: Config, run: Run, folder: Path, first_stage: int) -> None:
+def write_all(config: Config, run: Run, folder: Path, first_stage: int) -> dict[str, Path]:
     local = config.storage.local_storage if config.storage else None
     prefix = (local.report_file_prefix if local else None) or ""
     reports = _Reports(config, run, first_stage, lambda name: folder / f"{prefix}{name}")
@@ -47,6 +47,7 @@ def write_all(config: Config, run: Run, folder: Path, first_stage: int) -> None:
         cause = f"the reports could not be written to {folder} ({error.strerror or error})"
         raise TokenrigError(f"{cause}; the measurements are safe in {run.path}") from None
     print_reports(made)
+    return {name: reports.path_of(name) for name in reports.names}
 
 
 def _saved(config: Config) -> Json:
