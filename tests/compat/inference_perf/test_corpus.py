@@ -11,6 +11,7 @@ from support.sim import simulator
 
 from tokenrig.cli.convert import command as convert
 from tokenrig.compat.inference_perf.document import PLACEHOLDER, read_filled
+from tokenrig.compat.inference_perf.stages import stage_keys
 from tokenrig.plan.read import read_plan
 from tokenrig.sim.settings import SimSettings
 
@@ -28,7 +29,9 @@ def config_file(request):
 @pytest.fixture(scope="module")
 def sim():
     room = {"max_model_len": 1_000_000, "kv_capacity_tokens": 2_000_000}
-    with simulator(SimSettings(ttft_ms=1, tokens_per_event=50, adapters=["movie", "consumer"], **room)) as url:
+    with simulator(
+        SimSettings(ttft_ms=1, itl_ms=0.01, tokens_per_event=50, adapters=["movie", "consumer"], **room)
+    ) as url:
         yield url
 
 
@@ -45,9 +48,19 @@ def test_it_converts_to_a_plan(config_file, tmp_path, monkeypatch):
     assert read_plan(write(tmp_path, result.stdout)).load.stages
 
 
+def ten_times_as_fast(*arguments):
+    keys = stage_keys(*arguments)
+    if "rate" in keys:
+        keys["rate"] *= 10
+    if "duration" in keys and "at_deadline" not in keys:
+        keys["duration"] /= 10
+    return keys
+
+
 def test_it_runs(config_file, sim, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr("tokenrig.compat.inference_perf.stages.PROBE_S", 1)
+    monkeypatch.setattr("tokenrig.compat.inference_perf.stages.stage_keys", ten_times_as_fast)
     fill_placeholders(config_file, monkeypatch)
     config = read_filled(config_file, keep_unset=False).data
     config["server"] |= {"base_url": sim, "model_name": "sim"}
