@@ -33,9 +33,9 @@ def work(url, source, load, clock_type=Clock):
         thread = threading.Thread(target=serve, args=(Channel(theirs), ledger.fileno(), clock_type), daemon=True)
         thread.start()
         with ours:
-            channel.send(Job(0, 1, server.route, source, server.writer, epoch_ns, False))
+            channel.send(Job(0, 1, server.route, source, server.writer, False))
             receive()
-            channel.send(Prepare(make_schedule(0, plan.load.resolved_stages()[0], source, 0)))
+            channel.send(Prepare(make_schedule(0, plan.load.resolved_stages()[0], source, 0), epoch_ns))
             receive()
             channel.send(Go(clock_type(epoch_ns).now()))
             reports = [receive()]

@@ -160,7 +160,7 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag("--output-check/--no-output-check", "output_check", "Ask known prompts. Default: if disaggregated."),
         Flag("--max-failures N|N%", "max_failures", "Failed requests to allow. Default: 0."),
         Flag("--keep-text", "keep_text", "Store each request's body and its reply's text."),
-        Flag("--out DIR", "out", "The run's folder. Default: a new one."),
+        Flag("--out DIR", "out", "The run's folder, or s3://... or gs://... Default: a new folder."),
     ),
     "Server metrics": (
         Flag("--server-metrics/--no-server-metrics", "server_metrics.enabled", "Default: scrape them, if it has any."),
@@ -192,6 +192,7 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
     ),
     "Client": (
         Flag("--workers N", "load.workers", "Processes that send. Default: from the load and the CPUs."),
+        Flag("--ray ADDRESS", "load.ray", "Run the workers on this Ray cluster: auto, or its head's HOST:PORT."),
         Flag("--stamps auto|user", "load.stamps", "Default: auto, the kernel's times where it gives them."),
     ),
 }

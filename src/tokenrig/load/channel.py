@@ -22,8 +22,15 @@ class Channel:
     def send(self, message: object) -> None:
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         self._outgoing += _LENGTH.pack(len(data))
+        self.send_bytes(data)
+
+    def send_bytes(self, data: bytes | bytearray) -> None:
         self._outgoing += data
         self.flush()
+
+    def drain(self) -> None:
+        while self.backlog:
+            wait_for_any([self], 0.01)
 
     def flush(self) -> None:
         try:
@@ -42,16 +49,19 @@ class Channel:
                     message: object = pickle.loads(self._incoming[_LENGTH.size : end])
                     del self._incoming[:end]
                     return message
-            try:
-                data = self.sock.recv(1 << 16)
-            except BlockingIOError:
-                return None
-            except OSError:
-                data = b""
-            if not data:
-                self.closed = True
+            if not (data := self.receive_bytes(1 << 16)):
                 return None
             self._incoming += data
+
+    def receive_bytes(self, most: int) -> bytes:
+        try:
+            data = self.sock.recv(most)
+        except BlockingIOError:
+            return b""
+        except OSError:
+            data = b""
+        self.closed = not data
+        return data
 
 
 def wait_for_any(channels: list[Channel], seconds: float | None) -> None:

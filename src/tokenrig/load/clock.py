@@ -17,11 +17,11 @@ class Clock:
     """Nanoseconds since `epoch_ns` on the monotonic clock."""
 
     def __init__(self, epoch_ns: int) -> None:
-        self._epoch_ns = epoch_ns
+        self.epoch_ns = epoch_ns
         self._wall_epoch_ns = self._find_wall_epoch()[1]
 
     def now(self) -> int:
-        return time.monotonic_ns() - self._epoch_ns
+        return time.monotonic_ns() - self.epoch_ns
 
     def stamp_now(self) -> bytes:
         """A stamp in the kernel's form, for a read that came without one."""

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from tokenrig.load.clock import Clock
 from tokenrig.load.crew import Crew, Worker, WorkerDied, listen
-from tokenrig.load.messages import Go, Prepare, Report, Stop
+from tokenrig.load.messages import Go, Report, Stop
 from tokenrig.load.tally import Tally
 from tokenrig.load.vigil import Vigil
 from tokenrig.plan.secrets import scrub
@@ -19,7 +19,6 @@ from tokenrig.workload.reuse import Reuse
 from tokenrig.workload.schedule import Schedule
 from tokenrig.workload.tokenizer import Tokenizer
 
-_HEAD_START_NS = 20_000_000
 _TICK_S = 0.25
 _TEXT_FIELDS = ("message", "finish_reason", "server_fields", "request_body", "reply_text")
 # More often than a worker reports, so that a killed run still counts the requests that it had in flight.
@@ -63,16 +62,17 @@ class Coordinator:
 
     def run_stage(self, schedule: Schedule, load: dict[str, Any], stages: int | None, watcher: Watcher | None) -> bool:
         """Returns whether the stage began."""
-        self.crew.clear_ledger()
-        self.crew.tell(Prepare(schedule))
+        clocks = self.crew.prepare(schedule, self.clock.epoch_ns)
         self.await_ready()
-        stage = StageRecord(schedule.stage, load, self.clock.now() + _HEAD_START_NS, schedule.planned)
+        stage = StageRecord(schedule.stage, load, self.clock.now() + self.crew.head_start_ns, schedule.planned)
+        stage.clocks = clocks
         stage.workers = [WorkerHealth(worker.number) for worker in self.crew.workers]
         if not self.end:
             self._store(self.writer.write_stage, stage)
         if self.end:
             return False
-        self.crew.tell(Go(stage.start_ns))
+        for worker in self.crew.workers:
+            worker.channel.send(Go(stage.start_ns))
         # A full collection of this process's imports would take a shared core from a worker for tens of milliseconds.
         gc.freeze()
         try:

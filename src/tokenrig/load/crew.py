@@ -7,10 +7,17 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import IO, Any, Protocol
 
 from tokenrig.load.channel import Channel, wait_for_any
-from tokenrig.load.ledger import clear_ledger
+from tokenrig.load.clock import hold_kernel_stamps
+from tokenrig.load.ledger import CELLS, clear_ledger
+from tokenrig.load.machine import file_limit
+from tokenrig.load.messages import Job, Prepare
+from tokenrig.record.model import NodeClock
+from tokenrig.workload.schedule import Schedule
 
 # Long enough for any pause that a worker can come back from.
 SILENCE_LIMIT_S = 60.0
@@ -23,7 +30,36 @@ class WorkerDied(Exception):
         self.worker, self.how = worker, how
 
 
-class Worker:
+class Worker(Protocol):
+    number: int
+    silent_s: float
+    channel: Channel
+
+    def death(self) -> WorkerDied: ...
+
+
+class Crew(Protocol):
+    head_start_ns: int  # long enough for the word to go to reach every worker
+    file_limit: int
+    nodes: list[dict[str, Any]]  # empty when the workers are on this machine
+
+    @property
+    def workers(self) -> Sequence[Worker]: ...
+
+    def brief(self, job: Job) -> bool:
+        """Give each worker its copy. Returns whether all got the kernel stamps that it asks for."""
+
+    def prepare(self, schedule: Schedule, epoch_ns: int) -> list[NodeClock]: ...
+
+    def close(self) -> None: ...
+
+
+def last_words(log: IO[bytes]) -> str:
+    log.seek(max(0, log.seek(0, 2) - 2000))
+    return " | ".join(line.strip() for line in log.read().decode(errors="replace").splitlines()[-4:])
+
+
+class LocalWorker:
     def __init__(self, number: int, ledger_fd: int) -> None:
         self.number = number
         self.silent_s = 0.0
@@ -46,10 +82,9 @@ class Worker:
             self.end(0)
             return WorkerDied(self.number, "stopped answering, and was killed")
         code = self.end(_EXIT_WAIT_S)
-        self._log.seek(max(0, self._log.seek(0, 2) - 2000))
-        last_words = " | ".join(line.strip() for line in self._log.read().decode(errors="replace").splitlines()[-4:])
+        words = last_words(self._log)
         how = f"was ended by {signal.Signals(-code).name}" if -32 < code < 0 else f"exited with status {code}"
-        return WorkerDied(self.number, f"{how}: {last_words}" if last_words else how)
+        return WorkerDied(self.number, f"{how}: {words}" if words else how)
 
     def end(self, patience_s: float) -> int:
         self.channel.sock.close()
@@ -63,18 +98,29 @@ class Worker:
         self._log.close()
 
 
-class Crew:
-    def __init__(self, size: int) -> None:
+class LocalCrew:
+    head_start_ns = 20_000_000
+
+    def __init__(self, numbers: range, ledger_cells: int = CELLS) -> None:
         self._ledger = tempfile.TemporaryFile()  # noqa: SIM115
-        self.clear_ledger()
-        self.workers = [Worker(number, self._ledger.fileno()) for number in range(size)]
+        self.ledger_fd = self._ledger.fileno()
+        clear_ledger(self.ledger_fd, ledger_cells)
+        self._stamps: socket.socket | None = None
+        self.file_limit = file_limit()
+        self.nodes: list[dict[str, Any]] = []
+        self.workers = [LocalWorker(number, self.ledger_fd) for number in numbers]
 
-    def clear_ledger(self) -> None:
-        clear_ledger(self._ledger.fileno())
-
-    def tell(self, message: object) -> None:
+    def brief(self, job: Job) -> bool:
+        self._stamps = hold_kernel_stamps() if job.kernel_stamps else None
         for worker in self.workers:
-            worker.channel.send(message)
+            worker.channel.send(replace(job, worker=worker.number, kernel_stamps=bool(self._stamps)))
+        return bool(self._stamps)
+
+    def prepare(self, schedule: Schedule, epoch_ns: int) -> list[NodeClock]:
+        clear_ledger(self.ledger_fd)
+        for worker in self.workers:
+            worker.channel.send(Prepare(schedule, epoch_ns))
+        return []
 
     def close(self) -> None:
         for worker in self.workers:
@@ -82,6 +128,8 @@ class Crew:
         for worker in self.workers:
             worker.close()
         self._ledger.close()
+        if self._stamps:
+            self._stamps.close()
 
 
 def listen(workers: list[Worker], seconds: float) -> Iterator[tuple[Worker, object]]:

@@ -5,8 +5,8 @@ import mmap
 import os
 from typing import Self
 
-_SIZE = 24
-NEXT, IN_FLIGHT, FREED_AT = range(3)
+CELLS = 3
+NEXT, IN_FLIGHT, FREED_AT = range(CELLS)
 
 
 class Ledger:
@@ -14,7 +14,7 @@ class Ledger:
 
     def __init__(self, fd: int, shared: bool) -> None:
         self._fd = fd if shared else None
-        self.cells = memoryview(mmap.mmap(fd, _SIZE)).cast("q")
+        self.cells = memoryview(mmap.mmap(fd, 0)).cast("q")
 
     def __enter__(self) -> Self:
         if self._fd is not None:
@@ -26,5 +26,5 @@ class Ledger:
             fcntl.lockf(self._fd, fcntl.LOCK_UN)
 
 
-def clear_ledger(fd: int) -> None:
-    os.pwrite(fd, bytes(_SIZE), 0)
+def clear_ledger(fd: int, cells: int = CELLS) -> None:
+    os.pwrite(fd, bytes(8 * cells), 0)

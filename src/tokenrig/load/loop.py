@@ -11,6 +11,7 @@ from tokenrig.load.channel import Channel
 from tokenrig.load.clock import STAMP_SPACE, Clock
 from tokenrig.load.connection import READ_SIZE, Broken, Connection
 from tokenrig.load.dialer import Dialer
+from tokenrig.load.leases import make_leased_pacer
 from tokenrig.load.ledger import Ledger
 from tokenrig.load.messages import Job, Report, Stop
 from tokenrig.load.pacing import NEVER, make_pacer
@@ -40,7 +41,8 @@ class StageLoop:
         self, job: Job, schedule: Schedule, ledger: Ledger, dialers: Sequence[Dialer], poller: Poller, clock: Clock
     ) -> None:
         self._clock, self._poller, self._kernel_stamps = clock, poller, job.kernel_stamps
-        self._pacer = pacer = make_pacer(schedule, job.source, job.worker, job.workers, ledger)
+        make = make_leased_pacer if job.leased else make_pacer
+        self._pacer = pacer = make(schedule, job.source, job.worker, job.workers, ledger)
         self._pools = Pools(dialers, poller, clock, pacer.slots, pacer.spares)
         self._supply = Supply(job, schedule, [dialer.head for dialer in dialers], pacer.foreseen, max(pacer.slots, 64))
         self._traffic = Traffic(job, schedule, clock, self._pools.each, pacer, self._supply)

@@ -18,9 +18,9 @@ class Job:
     route: Route
     source: Source
     writer: Writer
-    epoch_ns: int
     kernel_stamps: bool
     keep_text: bool = False
+    leased: bool = False  # the workers are on a cluster, so the ledger holds leases
     others: tuple[Route, ...] = ()  # the servers after the first
     sticky: bool = False
 
@@ -34,6 +34,7 @@ class Prepare:
     """Open connections and build the first requests. The worker answers with Ready."""
 
     schedule: Schedule
+    epoch_ns: int  # the run's start, on the monotonic clock of the worker's machine
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ _LOOK_AGAIN_NS = 5_000_000
 # Traces have coarse times, so their requests come in bursts.
 _REPLAY_SPARES = 48
 # A request that was due before the deadline may be this late after it; any later, and it stays unsent.
-_DEADLINE_GRACE_NS = 1_000_000_000
+DEADLINE_GRACE_NS = 1_000_000_000
 
 
 class Ticket(NamedTuple):
@@ -88,7 +88,7 @@ class OpenLoop:
         self.foreseen = range(worker, schedule.conversations, workers)
         self._times = islice(times, worker, None, workers)
         self._index, self._step = worker, workers
-        self._too_late = (schedule.duration_ns or NEVER) + _DEADLINE_GRACE_NS
+        self._too_late = (schedule.duration_ns or NEVER) + DEADLINE_GRACE_NS
         self.slots, self.spares = 0, _spares(schedule, workers)
         self.wake_ns = next(self._times, NEVER)
         self.exhausted = self.wake_ns == NEVER
@@ -122,7 +122,7 @@ class CappedLoop:
                 self._index, self._due = self._index + 1, next(self._times, NEVER)
             full = cells[IN_FLIGHT] >= self._cap
             free = max(self._due, cells[FREED_AT])
-            if self._due == NEVER or max(now if full else free, now - _DEADLINE_GRACE_NS) >= self._deadline:
+            if self._due == NEVER or max(now if full else free, now - DEADLINE_GRACE_NS) >= self._deadline:
                 self.exhausted, self.wake_ns = True, NEVER
             elif free > now or full:
                 self.wake_ns = free if free > now else now + _LOOK_AGAIN_NS

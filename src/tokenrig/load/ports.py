@@ -40,7 +40,7 @@ def check_local(sources: Sequence[str]) -> None:
             ) from None
 
 
-def check_ports(stages: Sequence[Stage], routes: Sequence[Route]) -> None:
+def check_ports(stages: Sequence[Stage], routes: Sequence[Route], machines: int = 1) -> None:
     """Refuse a closed loop that cannot connect. What an open loop needs depends on how fast the server is."""
     try:
         lowest, highest = map(int, _PORT_RANGE.read_text().split())
@@ -53,7 +53,7 @@ def check_ports(stages: Sequence[Stage], routes: Sequence[Route]) -> None:
     )
     # Behind a proxy, several servers are one destination.
     sharing = max(Counter(route.address for route in routes).values())
-    needed = math.ceil(streams * sharing / len(routes))
+    needed = math.ceil(streams * sharing / len(routes) / machines)
     ports, addresses = highest - lowest + 1, len(routes[0].source_addresses) or 1
     if needed > ports * addresses:
         have = "one source address has" if addresses == 1 else f"{addresses} source addresses have"

@@ -16,22 +16,23 @@ _MOST_BY_DEFAULT = 16
 _OWN_FILES = 32
 
 
-def default_workers(stages: Sequence[Stage], cpus: int) -> int:
-    """As many as the load can use, with one CPU left for the coordinator."""
+def default_workers(stages: Sequence[Stage], cpus: int, machines: int = 1) -> int:
+    """As many as the load can use, and the same on each machine, where one CPU is left for coordinating."""
     wanted = max(
         stage.concurrency / _STREAMS_PER_WORKER
         if stage.concurrency
         else (stage.rate or _REPLAY_RATE) / _RATE_PER_WORKER
         for stage in stages
     )
-    return max(1, min(math.ceil(wanted), cpus - 1, _MOST_BY_DEFAULT))
+    return machines * max(1, min(math.ceil(wanted / machines), cpus - 1, _MOST_BY_DEFAULT))
 
 
-def check_file_limit(stages: Sequence[Stage], workers: int, targets: int = 1) -> None:
+def check_file_limit(stages: Sequence[Stage], workers: int, targets: int = 1, limit: int | None = None) -> None:
+    limit = limit or file_limit()
     streams = max(min(stage.concurrency or 1, stage.requests or math.inf) for stage in stages)
     needed = targets * share_of(math.ceil(streams / workers), targets) + _OWN_FILES
-    if needed > file_limit():
+    if needed > limit:
         raise TokenrigError(
             f"a concurrency of {streams:,} needs {needed:,} open files in each worker, but the hard limit is "
-            f"{file_limit():,}; raise it (ulimit -Hn), add --workers, or lower --concurrency"
+            f"{limit:,}; raise it (ulimit -Hn), add --workers, or lower --concurrency"
         )

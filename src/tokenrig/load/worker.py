@@ -20,15 +20,14 @@ def serve(channel: Channel, ledger_fd: int, clock_type: type[Clock] = Clock) -> 
     job = _next_message(channel)
     if not isinstance(job, Job):
         return
-    clock = clock_type(job.epoch_ns)
     poller: Poller = EdgePoller() if job.kernel_stamps and hasattr(select, "epoll") else PortablePoller()
     dialers = [Dialer(route, job.kernel_stamps, job.worker) for route in job.routes]
-    ledger = Ledger(ledger_fd, shared=job.workers > 1)
+    ledger = Ledger(ledger_fd, shared=job.workers > 1 or job.leased)
     job.writer.warm()
     channel.send(Ready())
     while message := _next_message(channel):
         if isinstance(message, Prepare):
-            loop = StageLoop(job, message.schedule, ledger, dialers, poller, clock)
+            loop = StageLoop(job, message.schedule, ledger, dialers, poller, clock_type(message.epoch_ns))
             loop.prepare()
             channel.send(Ready())
             if isinstance(message := _next_message(channel), Go):

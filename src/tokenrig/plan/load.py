@@ -1,8 +1,9 @@
 """How much load to offer, stage by stage."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tokenrig.plan.values import (
     MAX_REQUESTS,
@@ -21,6 +22,14 @@ DEFAULT_CONCURRENCY = (1, 8)
 DEFAULT_DURATION = 15.0
 _LENGTHS = ("requests", "conversations", "duration", "passes")
 _Listed = BeforeValidator(comma_list)
+_MOST_LOCAL_WORKERS = 256
+
+
+def _cluster_address(text: str) -> str:
+    found = re.fullmatch(r"auto|(?:\w[\w.-]{0,252}|\[[0-9a-fA-F:]{2,39}\]):([0-9]{1,5})", text)
+    if not found or int(found[1] or 0) > 65535:
+        raise ValueError("expected auto or the head node's HOST:PORT; run tokenrig on a node, not through ray://")
+    return text
 
 
 class _Shape(Section):
@@ -58,7 +67,8 @@ class Load(_Shape):
     stages: list[Stage] | None = Field(None, min_length=1, max_length=MAX_STAGES)
     warmup_requests: Whole = Field(0, ge=0, le=MAX_REQUESTS)
     warmup_duration: Pause = 0.0
-    workers: Whole | None = Field(None, ge=1, le=256)
+    workers: Whole | None = Field(None, ge=1, le=4096)
+    ray: Annotated[str, AfterValidator(_cluster_address)] | None = None
     stamps: Literal["auto", "user"] = "auto"
 
     @model_validator(mode="after")
@@ -69,6 +79,8 @@ class Load(_Shape):
             raise ValueError("a rate replaces a trace's own times, which speedup scales; give one of the two")
         if len(self.concurrency or ()) > 1 and len(self.rate or self.speedup or ()) > 1:
             raise ValueError("in an open loop concurrency is a cap, and only one of the two can be a list; use stages")
+        if (self.workers or 0) > _MOST_LOCAL_WORKERS and not self.ray:
+            raise ValueError(f"one machine runs at most {_MOST_LOCAL_WORKERS} workers; lower --workers, or give --ray")
         self.resolved_stages()  # each stage refuses its own contradictions
         return self
 

@@ -66,6 +66,12 @@ class WorkerHealth(Struct):
     died: str | None = None  # its exit status and last words
 
 
+class NodeClock(Struct):
+    node: str
+    offset_ns: int  # how far its monotonic clock was ahead of the coordinator's; records are already corrected
+    bound_ns: int  # on that offset's error
+
+
 class StageRecord(Struct):
     """Stored when the stage starts, several times a second while it runs, and when it ends."""
 
@@ -77,6 +83,7 @@ class StageRecord(Struct):
     end_ns: int | None = None  # None if the run was killed during the stage
     stopped: str | None = None  # why it ended early: a key of RunEnd.reason, or STOPPED_EARLY
     workers: list[WorkerHealth] = []
+    clocks: list[NodeClock] = []  # of a cluster's nodes, measured just before the stage
 
 
 EndReason = Literal["finished", "SIGINT", "SIGTERM", "SIGHUP", "server_died", "worker_died", "write_failed"]

@@ -11,9 +11,9 @@ from typing import Any
 from tokenrig.deploy.supervisor import Running
 from tokenrig.errors import TokenrigError
 from tokenrig.load.cache_reset import reset_cache
-from tokenrig.load.clock import Clock, hold_kernel_stamps
+from tokenrig.load.clock import Clock
 from tokenrig.load.coordinator import Coordinator, Watcher
-from tokenrig.load.crew import Crew
+from tokenrig.load.crew import Crew, LocalCrew
 from tokenrig.load.machine import describe_machine, usable_cpus
 from tokenrig.load.messages import Job
 from tokenrig.load.output_check import check_output
@@ -116,12 +116,10 @@ def open_session(
     salt = plan.salt or secrets.token_hex(4)
     plan = plan.model_copy(update={"salt": salt})
     sized = plan.model_copy(update={"load": Load(stages=[heaviest])}) if heaviest else plan
-    workers = plan.load.workers or default_workers(
-        sized.load.resolved_stages(bool(plan.workload.data)), usable_cpus() - bool(plan.deployment)
-    )
     with contextlib.ExitStack() as stack:
         # The workers start first, and import while the server is being checked.
-        crew = stack.enter_context(contextlib.closing(Crew(workers)))
+        crew = stack.enter_context(contextlib.closing(_start_crew(plan, sized.load)))
+        workers = len(crew.workers)
         writer = None
         if plan.deployment and not running:
             if plan.deployment.engine != "sim":
@@ -145,8 +143,8 @@ def open_session(
         )
         source = workload.source
         check_context(server, source.longest)
-        check_file_limit(workload.stages, workers, len(server.routes))
-        check_ports(workload.stages, server.routes)
+        check_file_limit(workload.stages, workers, len(server.routes), crew.file_limit)
+        check_ports(workload.stages, server.routes, len(crew.nodes) or 1)
         with running.first_requests() if running else contextlib.nullcontext():
             checked = list(check_output(plan, server.routes, server.secrets, "before"))
         if any(reply.problem for reply in checked):
@@ -161,13 +159,27 @@ def open_session(
         named = {process.name: process.metrics_url for process in processes if process.metrics_url}
         sources = Sources(plan, server.routes, server.server.get("software"), server.secrets, named)
         stack.callback(sources.close)
-        stamps = hold_kernel_stamps() if plan.load.stamps == "auto" else None
-        if stamps:
-            stack.enter_context(stamps)
+        job = Job(
+            0,
+            workers,
+            server.route,
+            source,
+            workload.writer,
+            plan.load.stamps == "auto",
+            plan.keep_text,
+            others=server.others,
+            sticky=plan.target.balance == "sticky",
+        )
+        try:
+            kernel_stamps = crew.brief(job)
+        except TokenrigError as error:
+            raise TokenrigError(scrub(str(error), server.secrets)) from None
 
         signals.saving = True
         epoch_ns = time.monotonic_ns()
-        manifest = _manifest(plan, workload, server, workers, kernel_stamps=bool(stamps))
+        manifest = _manifest(plan, workload, server, workers, kernel_stamps)
+        if crew.nodes:
+            manifest.client["nodes"] = crew.nodes
         manifest.output_check = checked
         if heaviest:
             manifest.stages = []
@@ -177,21 +189,6 @@ def open_session(
         _begin_run(writer, manifest)
         for finding in manifest.findings:
             view.finding(finding)
-        for worker in crew.workers:
-            worker.channel.send(
-                Job(
-                    worker.number,
-                    workers,
-                    server.route,
-                    source,
-                    workload.writer,
-                    epoch_ns,
-                    bool(stamps),
-                    plan.keep_text,
-                    server.others,
-                    plan.target.balance == "sticky",
-                )
-            )
         vigil = Vigil(server.routes, tolerant=plan.max_failures != 0)
         coordinator = Coordinator(
             crew,
@@ -218,6 +215,15 @@ def open_session(
         # Without its end, the run reads as killed, which is the nearest truth when nothing can be written.
         with contextlib.suppress(OSError):
             writer.write_last_manifest(manifest)
+
+
+def _start_crew(plan: Plan, load: Load) -> Crew:
+    stages = load.resolved_stages(bool(plan.workload.data))
+    if plan.load.ray:
+        from tokenrig.load.cluster.crew import RayCrew
+
+        return RayCrew(plan.load.ray, plan.load.workers, stages)
+    return LocalCrew(range(plan.load.workers or default_workers(stages, usable_cpus() - bool(plan.deployment))))
 
 
 def _crash_end(running: Running | None) -> RunEnd | None:

@@ -20,7 +20,7 @@ class Tokenizer:
         self.name = name
         self.size = size
         self._backend = backend
-        self._trusted = trusted
+        self.trusted = trusted
         # How many tokens, such as BOS, a server adds to a plain prompt.
         self.special_tokens = len(_ids(backend.encode("a", add_special_tokens=True))) - self.count("a")
 
@@ -39,8 +39,16 @@ class Tokenizer:
         # Not the backend's batch call: its threads would take cores from the processes that are measuring.
         return [self.count(text) for text in texts]
 
+    def location(self) -> Path:
+        """The file or folder that it was loaded from."""
+        if isinstance(source := _locate(self.name), Path):
+            return source
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(source, "tokenizer_config.json", local_files_only=True)).parent
+
     def __reduce__(self) -> tuple[Callable[[str], "Tokenizer"], tuple[str]]:
-        return partial(load_tokenizer, trust_remote_code=self._trusted), (self.name,)
+        return partial(load_tokenizer, trust_remote_code=self.trusted), (self.name,)
 
 
 def load_tokenizer(name: str, *, trust_remote_code: bool = False) -> Tokenizer:

@@ -1,0 +1,123 @@
+"""The Ray actor on each node. It starts ordinary workers there, and relays their bytes; it measures nothing."""
+
+import asyncio
+import contextlib
+import ipaddress
+import socket
+import subprocess
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from tokenrig.errors import TokenrigError
+from tokenrig.load.cluster.parcel import unpack
+from tokenrig.load.cluster.protocol import CHUNK_BYTES, LOST_AFTER_S, Down, Gone, Refusal, Up
+from tokenrig.load.crew import LocalCrew, LocalWorker
+from tokenrig.load.leases import LEASE_CELLS, Stock
+from tokenrig.load.ledger import Ledger
+from tokenrig.load.machine import describe_machine, file_limit, raise_file_limit
+from tokenrig.load.preflight.connection import find_address
+from tokenrig.load.preflight.endpoint import host_and_port
+from tokenrig.load.route import Route
+
+_HEARTBEAT_S = 0.5
+_TICK_S = 0.01
+_CAPPED_TICK_S = 0.001
+_ABANDONED_AFTER_S = 2 * LOST_AFTER_S
+# Ray kills an actor with its children, so the one that clears up is an orphan. It waits for the actor's pipe to close.
+_JANITOR = 'exec 3<&0; (read -r _ <&3; rm -rf -- "$0") &'
+
+
+def _from_here(route: Route, is_remote: bool) -> Route:
+    """The route with its name resolved on this node, and proved by a connection."""
+    host, port = host_and_port(route.proxy or route.url)
+    with contextlib.suppress(OSError):  # find_address explains a name that does not resolve
+        if is_remote and any(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(host, port)):
+            raise TokenrigError(f"{host} is a loopback address there; give the server one that every node can reach")
+    family, address = find_address(route.url, route.proxy, route.source_addresses)
+    return replace(route, family=family, address=address)
+
+
+class Agent:
+    def __init__(self) -> None:
+        raise_file_limit()
+        self._folder = Path(tempfile.mkdtemp(prefix="tokenrig-node-"))
+        self._janitor = subprocess.Popen(
+            ["sh", "-c", _JANITOR, self._folder], stdin=subprocess.PIPE, start_new_session=True
+        )
+        self._janitor.wait()
+        self._workers: dict[int, LocalWorker] = {}
+        self._stage: int | None = None
+        self._tick_s, self._taken = _TICK_S, 0
+        self._dead_man: asyncio.TimerHandle | None = None
+
+    async def describe(self) -> tuple[dict[str, object], int]:
+        return {"host": socket.gethostname()} | describe_machine(), file_limit()
+
+    async def hire(self, numbers: range) -> None:
+        self._crew = LocalCrew(numbers, LEASE_CELLS)
+        self._workers = {worker.number: worker for worker in self._crew.workers}
+        self._ledger = Ledger(self._crew.ledger_fd, shared=True)
+        self._stock = Stock(self._ledger)
+
+    async def store(self, name: str, chunk: bytes) -> Refusal | None:
+        try:
+            (self._folder / name).parent.mkdir(exist_ok=True)
+            with (self._folder / name).open("ab") as file:
+                file.write(chunk)
+        except OSError as error:
+            return Refusal(f"cannot keep the run's files in {self._folder} ({error.strerror}); make room there")
+        return None
+
+    async def brief(self, packed: bytes, is_remote: bool) -> bool | Refusal:
+        """Returns whether this node has kernel stamps."""
+        try:
+            job = unpack(packed, self._folder)
+            route, *others = (_from_here(route, is_remote) for route in job.routes)
+            return self._crew.brief(replace(job, route=route, others=tuple(others)))
+        except TokenrigError as error:
+            return Refusal(str(error))
+
+    async def now(self) -> int:
+        return time.monotonic_ns()
+
+    async def begin(self, stage: int, is_capped: bool, leases: Down) -> None:
+        self._stage, self._taken, self._stock = stage, 0, Stock(self._ledger)
+        self._tick_s = _CAPPED_TICK_S if is_capped else _TICK_S
+        await self.push(leases)
+
+    async def push(self, down: Down) -> None:
+        self._stock.add(down.numbers, down.last, down.releases)
+        for number, data in down.data.items():
+            if worker := self._workers.get(number):
+                worker.channel.send_bytes(data)
+
+    async def pull(self) -> Up:
+        """Waits for news, but never for long, so that an answer also shows that the node is alive."""
+        if self._dead_man:
+            self._dead_man.cancel()
+        # A node that is cut off must not go on loading the server.
+        self._dead_man = asyncio.get_running_loop().call_later(_ABANDONED_AFTER_S, self._dismiss)
+        answer_at = time.monotonic() + _HEARTBEAT_S
+        while True:
+            before, up = self._taken, self._gather()
+            if up.data or up.deaths or up.releases or up.taken != before or time.monotonic() > answer_at:
+                return up
+            await asyncio.sleep(self._tick_s)
+
+    def _gather(self) -> Up:
+        data, deaths = {}, []
+        for number, worker in list(self._workers.items()):
+            if worker.channel.backlog:
+                worker.channel.flush()
+            if received := worker.channel.receive_bytes(CHUNK_BYTES):
+                data[number] = received
+            elif worker.channel.closed:
+                deaths.append(Gone(number, self._workers.pop(number).death().how))
+        self._taken, releases = self._stock.news()
+        return Up(self._stage, data, deaths, self._taken, releases)
+
+    def _dismiss(self) -> None:
+        for worker in self._workers.values():
+            worker.channel.sock.shutdown(socket.SHUT_RDWR)
