@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 
 from tokenrig.wire import limits
 from tokenrig.wire.failure import ReplyError
@@ -31,9 +32,12 @@ class Inflater:
                     self._head = data
                     return
                 self._zlib = zlib.decompressobj(self._window_bits(data))
+            before = self._zlib.copy()
             try:
                 plain = self._zlib.decompress(data, limits.INFLATE_STEP_BYTES)
             except zlib.error as error:
+                if plain := _up_to_the_fault(before, data):
+                    yield plain
                 raise ReplyError("bad_event", f"the {self._encoding} body is corrupt: {error}") from None
             self._allowance -= len(plain) + limits.INFLATED_LINE_BYTES * (plain.count(b"\n") + plain.count(b"\r"))
             if self._allowance < 0:
@@ -53,3 +57,13 @@ class Inflater:
         # Servers send "deflate" both with and without its zlib wrapper.
         wrapped = head[0] & 0x0F == 8 and int.from_bytes(head[:2]) % 31 == 0
         return zlib.MAX_WBITS if wrapped else -zlib.MAX_WBITS
+
+
+def _up_to_the_fault(stream: "zlib._Decompress", data: bytes) -> bytes:
+    """zlib drops the output of a call that fails, and what a reply holds must not depend on where reads end."""
+    plain = bytearray()
+    with suppress(zlib.error):
+        plain += stream.decompress(b"")
+        for at in range(len(data)):
+            plain += stream.decompress(data[at : at + 1])
+    return bytes(plain)
