@@ -19,14 +19,14 @@ _LINKED = re.compile(r"@|://|www\.|#\d", re.IGNORECASE)
 
 
 def markdown_report(summary: Figures) -> str:
-    blocks = [f"**{_text(summary['verdict']['text'])}**"]
+    blocks = [f"**{escaped(summary['verdict']['text'])}**"]
     if summary["simulated"]:
         blocks.append(f"> SIMULATED: {SIMULATED}")
     blocks += _comparison(summary["comparison"]) if "comparison" in summary else _run(summary)
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _text(value: object) -> str:
+def escaped(value: object) -> str:
     return " ".join(map(_word, clean(value).split()))
 
 
@@ -37,23 +37,23 @@ def _word(word: str) -> str:
     return re.sub(r"[\\`*_\[\]|~$#!&<>]", lambda found: _ENTITIES.get(found[0], f"\\{found[0]}"), word)
 
 
-def _table(headings: Sequence[str], rows: Sequence[Sequence[object]], numbers: range = range(0)) -> str:
+def pipe_table(headings: Sequence[str], rows: Sequence[Sequence[object]], numbers: range = range(0)) -> str:
     """`numbers` are the columns to align on the right."""
     rule = ["--:" if column in numbers else "---" for column in range(len(headings))]
-    lines = [headings, rule, *([_text(cell) for cell in row] for row in rows)]
+    lines = [headings, rule, *([escaped(cell) for cell in row] for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) if rows else ""
 
 
 def _comparison(comparison: Figures) -> Iterator[str]:
-    yield "\n".join(f"- {name}: {_text(side_line(comparison, name))}" for name in "AB")
-    yield _table(HEADINGS, metric_rows(comparison), range(2, 6))
+    yield "\n".join(f"- {name}: {escaped(side_line(comparison, name))}" for name in "AB")
+    yield pipe_table(HEADINGS, metric_rows(comparison), range(2, 6))
     yield method(comparison)
-    yield _table(("set-up", "A", "B"), setup_rows(comparison))
+    yield pipe_table(("set-up", "A", "B"), setup_rows(comparison))
 
 
 def _run(summary: Figures) -> Iterator[str]:
     stages = list(enumerate(summary["stages"], 1))
-    if server := " at ".join(_text(summary[key]) for key in ("model", "url") if summary[key]):
+    if server := " at ".join(escaped(summary[key]) for key in ("model", "url") if summary[key]):
         yield f"Server: {server}"
     if not summary["complete"]:
         yield "> PARTIAL: not every stage ran to its end."
@@ -65,13 +65,13 @@ def _run(summary: Figures) -> Iterator[str]:
         headings.append("trial")
         outcomes = {trial["stage"]: _OUTCOMES[trial["passed"]] for trial in search["trials"]}
         rows = [[*row, outcomes.get(index, "-")] for index, row in enumerate(rows)]
-    yield _table(headings, rows, numbers)
+    yield pipe_table(headings, rows, numbers)
 
     for group in transfer_groups(summary["stages"]):
         title, columns = group
         rows = [[number, *row] for number, row in enumerate(transfer_rows([group]), 1)]
-        yield f"**{_text(title)}**\n\n" + _table(["stage", *columns], rows, range(1, len(columns) + 1))
-    yield from map(_text, output_check_lines(summary))
+        yield f"**{escaped(title)}**\n\n" + pipe_table(["stage", *columns], rows, range(1, len(columns) + 1))
+    yield from map(escaped, output_check_lines(summary))
 
     checks = [
         (check["check"], number, value, _OUTCOMES[passed])
@@ -79,16 +79,18 @@ def _run(summary: Figures) -> Iterator[str]:
         for check in stage["checks"]
         for passed, value in [check_outcome(summary, number - 1, check)]
     ]
-    yield _table(("check", "stage", "value", "result"), checks, range(1, 3))
+    yield pipe_table(("check", "stage", "value", "result"), checks, range(1, 3))
     failures = [
         (where, entry["count"], kind, clean(entry["example"] or "", 300))
         for where, part in ([("warm-up", summary["warmup"])] if summary["warmup"] else []) + stages
         for kind, entry in part["failures"].items()
     ]
-    yield _table(("stage", "failed", "kind", "example"), failures, range(2))
+    yield pipe_table(("stage", "failed", "kind", "example"), failures, range(2))
     findings = [(f"Stage {number}", finding) for number, stage in stages for finding in stage["findings"]]
     findings += [("Run", finding) for finding in summary["findings"]]
-    yield "\n".join(f"- {where}: {_text(finding['seen'])} {_text(finding['advice'])}" for where, finding in findings)
+    yield "\n".join(
+        f"- {where}: {escaped(finding['seen'])} {escaped(finding['advice'])}" for where, finding in findings
+    )
 
 
 def _stage_row(number: int, stage: Figures, mark: str) -> list[object]:

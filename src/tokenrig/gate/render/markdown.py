@@ -6,7 +6,7 @@ from itertools import chain
 from tokenrig.gate.render import words
 from tokenrig.gate.results import CaseResult, GateResult
 from tokenrig.report.comparison import SIMULATED
-from tokenrig.report.markdown import _table, _text
+from tokenrig.report.markdown import escaped, pipe_table
 from tokenrig.report.text import clean
 
 MAX_BYTES = 60_000  # a comment on GitHub holds 65,536 characters
@@ -42,7 +42,7 @@ def _size(block: str) -> int:
 
 
 def _short(text: str) -> str:
-    return _text(clean(text, _MOST_TEXT))
+    return escaped(clean(text, _MOST_TEXT))
 
 
 def _badness(case: CaseResult) -> tuple[int, bool, float]:
@@ -55,7 +55,7 @@ def _section(case: CaseResult) -> Iterator[str]:
     yield f"### {words.label(case.outcome).upper()}: {_short(case.name)}"
     yield _bullets(chain([f"Reason: {case.reason}"] if case.reason else [], words.remarks(case)))
     metrics = sorted(case.metrics, key=lambda metric: words.WORST_FIRST.index(metric.verdict))
-    yield _table(words.HEADINGS, [words.metric_row(metric) for metric in metrics[:_MOST_METRICS]], words.NUMBERS)
+    yield pipe_table(words.HEADINGS, [words.metric_row(metric) for metric in metrics[:_MOST_METRICS]], words.NUMBERS)
     yield _omitted(metrics, _MOST_METRICS)
 
 
