@@ -63,7 +63,7 @@ def test_a_closed_pipe_gives_no_traceback():
 def test_other_endings(exception, debug, code, traceback):
     script = f"""
 from tokenrig.cli import main, report
-def callback(runs): raise {exception}
+def callback(**parameters): raise {exception}
 report.command.callback = callback
 main.main()
 """
