@@ -18,7 +18,7 @@ from tokenrig.deploy.machine import this_machine
 from tokenrig.deploy.readiness import is_foreign, taken_port, why_unhealthy
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.deployment import Deployment
-from tokenrig.plan.secrets import HIDDEN, is_secret_name, public_words, scrub
+from tokenrig.plan.secrets import public_command, public_env, scrub
 
 LOGS = "logs"  # the folder's name in a run directory
 
@@ -76,11 +76,8 @@ class Running:
                 {
                     "name": process.name,
                     "role": process.role,
-                    "command": public_words([scrub(word, self.secrets) for word in process.command]),
-                    "env": {
-                        name: HIDDEN if is_secret_name(name) else scrub(value, self.secrets)
-                        for name, value in process.env.items()
-                    },
+                    "command": public_command(process.command, self.secrets),
+                    "env": public_env(process.env, self.secrets),
                     "gpus": list(process.gpus),
                 }
                 for process in self.layout.processes

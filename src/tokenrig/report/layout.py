@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from tokenrig.plan.secrets import HIDDEN, is_secret_name, public_words, scrub
+from tokenrig.plan.secrets import public_command, public_env, scrub
 from tokenrig.report.text import clean
 
 
@@ -42,9 +42,9 @@ def _block(process: _Process, secrets: tuple[str, ...]) -> str:
     lines = [f"# {process.name}: {process.url}"]
     for name, text in process.files.items():
         lines += [f"# {name}:", *(f"#   {_visible(line)}" for line in scrub(text, secrets).splitlines())]
-    for name, value in process.env.items():
-        lines.append(f"{name}={_quoted(HIDDEN if is_secret_name(name) else scrub(value, secrets))} \\")
-    lines.append(" ".join(map(_quoted, public_words([scrub(word, secrets) for word in process.command]))))
+    for name, value in public_env(process.env, secrets).items():
+        lines.append(f"{name}={_quoted(value)} \\")
+    lines.append(" ".join(map(_quoted, public_command(process.command, secrets))))
     return "\n".join(lines)
 
 
