@@ -12,7 +12,7 @@ from tokenrig.plan.load import Load
 from tokenrig.plan.output_check import OutputCheck
 from tokenrig.plan.search import Search
 from tokenrig.plan.server_metrics import ServerMetrics
-from tokenrig.plan.target import Target
+from tokenrig.plan.target import APIS_WITHOUT_TEXT, Target
 from tokenrig.plan.values import Section, Whole, one_or_many
 from tokenrig.plan.workload import Workload
 
@@ -60,7 +60,7 @@ class Plan(Section):
 
     @model_validator(mode="after")
     def _output_can_be_checked(self) -> Self:
-        if self.output_check and self.target.api in ("embeddings", "rerank"):
+        if self.output_check and self.target.api in APIS_WITHOUT_TEXT:
             raise ValueError(f"output_check needs text, and the {self.target.api} API gives none; leave it out")
         return self
 

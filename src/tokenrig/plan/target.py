@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_va
 from tokenrig.plan.values import Seconds, Section, Tokens, comma_list, one_or_many
 
 ApiName = Literal["chat", "completions", "responses", "messages", "embeddings", "rerank"]
+APIS_WITHOUT_TEXT = ("embeddings", "rerank")  # they generate nothing, so they have no output tokens
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _FRAMING_HEADERS = {"content-length", "transfer-encoding"}

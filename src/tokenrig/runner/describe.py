@@ -82,7 +82,7 @@ def _describe(plan: Plan, workload: OpenWorkload, dump: BinaryIO | None) -> dict
         "conversations": len(sizes),
         "sampled": any(_is_endless(stage) for stage in stages) and not workload.source.size,
         "input_tokens": input_tokens,
-        "output_tokens": 0 if plan.target.api in ("embeddings", "rerank") else _total(outputs),
+        "output_tokens": _total(outputs) if APIS[plan.target.api].generates else 0,
         "span_s": None if None in spans.values() else sum(filter(None, spans.values()), 0.0),
         "intended_cached_share": shared / input_tokens if input_tokens else None,
         "input_length": _statistics(inputs),

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tokenrig.plan.target import APIS_WITHOUT_TEXT
 from tokenrig.workload.text import Writer
 from tokenrig.workload.tokenizer import Tokenizer
 
@@ -23,4 +24,4 @@ class Context:
 
     @property
     def generates(self) -> bool:
-        return self.api not in ("embeddings", "rerank")
+        return self.api not in APIS_WITHOUT_TEXT
