@@ -10,7 +10,7 @@ from pydantic.json_schema import GenerateJsonSchema
 from tokenrig.cli.output import show
 from tokenrig.plan.data import Data
 from tokenrig.plan.deployment import Deployment
-from tokenrig.plan.distribution import _PARAMETERS, Within
+from tokenrig.plan.distribution import PARAMETERS, Within
 from tokenrig.plan.gate import GateSection
 from tokenrig.plan.keys import fields_of, type_at
 from tokenrig.plan.media import Items
@@ -82,7 +82,7 @@ def _distribution() -> Schema:
             "distribution",
             *names,
         )
-        for kind, names in _PARAMETERS.items()
+        for kind, names in PARAMETERS.items()
     ]
     choice = _only({"weight": number, "value": _DISTRIBUTION}, "weight", "value")
     mix = _only({"mix": {"type": "array", "minItems": 1, "items": choice}}, "mix")

@@ -13,7 +13,7 @@ MAX_CHOICES = 1000
 MIN_WEIGHT, MAX_WEIGHT = 1e-6, 1e9
 
 # In the order in which the short form lists them.
-_PARAMETERS = {
+PARAMETERS = {
     "uniform": ("min", "max"),
     "normal": ("mean", "std"),
     "lognormal": ("mean", "std"),
@@ -81,7 +81,7 @@ class Within:
             return {"mix": [{"weight": weight, "value": self.write(inner)} for weight, inner in pairs]}
         if not isinstance(value, Curve):
             return value
-        keys = dict(zip(_PARAMETERS[value.kind], value.parameters, strict=True))
+        keys = dict(zip(PARAMETERS[value.kind], value.parameters, strict=True))
         keys |= {"shift": value.shift} if value.shift else {}
         keys |= {"min": value.min} if value.min != self.low else {}
         keys |= {"max": value.max} if value.bounded else {}
@@ -115,7 +115,7 @@ class Within:
 
     def _curve(self, keys: dict[str, Any]) -> Curve:
         kind = _kind(keys.pop("distribution", None))
-        names = _PARAMETERS[kind]
+        names = PARAMETERS[kind]
         optional = [name for name in ("min", "max") if name not in names] + ["shift"] * (kind == "lognormal")
         if not set(names) <= keys.keys() <= {*names, *optional}:
             extra = f", and may have {', '.join(optional)}" if optional else ""
@@ -137,8 +137,8 @@ class Within:
 
 def _kind(name: Any) -> str:
     kind = str(name).strip().lower().replace("_", "-")
-    if kind not in _PARAMETERS:
-        raise ValueError(f"expected a distribution named one of {', '.join(_PARAMETERS)}")
+    if kind not in PARAMETERS:
+        raise ValueError(f"expected a distribution named one of {', '.join(PARAMETERS)}")
     return kind
 
 
@@ -153,9 +153,9 @@ def _spelled_out(text: str) -> Any:
         return text
     name, _, listed = text.partition(":")
     kind, values = _kind(name), listed.split(",")
-    if len(values) != len(_PARAMETERS[kind]):
-        raise ValueError(f"write it as {kind}:{','.join(_PARAMETERS[kind]).upper()}")
-    return {"distribution": kind, **dict(zip(_PARAMETERS[kind], values, strict=True))}
+    if len(values) != len(PARAMETERS[kind]):
+        raise ValueError(f"write it as {kind}:{','.join(PARAMETERS[kind]).upper()}")
+    return {"distribution": kind, **dict(zip(PARAMETERS[kind], values, strict=True))}
 
 
 def _number(value: Any, name: str, time: bool = False) -> float:
