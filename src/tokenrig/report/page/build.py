@@ -28,14 +28,13 @@ def write_page(path: Path, runs: list[tuple[str, StoredRun, Figures]], compariso
     # A side's runs share their set-up, so the first speaks for all.
     firsts = list({run.group: run for run in reversed(shown)}.values())[::-1] if inner else shown
     stages, curves, checks = tables.stage_section(shown), curve_section(shown), tables.check_section(shown)
-    details = detail_sections(shown)
+    details, transfers = detail_sections(shown), list(transfer_sections(shown))
     sections = [
         *(
-            [*difference_sections(inner), curves, *details, stages, checks]
+            [*difference_sections(inner), curves, *details, stages, *transfers, checks]
             if inner
-            else [stages, curves, checks, *details]
+            else [stages, *transfers, curves, checks, *details]
         ),
-        *transfer_sections(shown),
         *tables.breakdown_sections(shown),
         tables.failure_section(shown),
         tables.finding_section(shown),

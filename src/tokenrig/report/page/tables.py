@@ -1,23 +1,33 @@
 """The sections that are tables and lists."""
 
 import json
+import shlex
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from tokenrig.plan.checks import parse_check
 from tokenrig.report.command import compare_command, hides_secrets, repeat_command
-from tokenrig.report.figures import check_outcome, figure, milliseconds, percent, stage_mark
+from tokenrig.report.figures import (
+    OUTCOMES,
+    check_outcome,
+    figure,
+    milliseconds,
+    per_success,
+    percent,
+    stage_mark,
+    value_at,
+)
 from tokenrig.report.page.frame import Cell, Section, Table
 from tokenrig.report.page.runs import LATENCIES, Figures, Shown
+from tokenrig.wording import first_few
 
 _MOST_ROWS = 1000
-_OUTCOMES = {True: ("pass", "good"), False: ("FAIL", "bad"), None: ("no answer", "warn")}
 _OPTIONAL: dict[tuple[str, str], tuple[Callable[[Figures], float | None], Callable[[float | None], str]]] = {
-    ("Throughput", "steady tok/s"): (lambda s: (s.get("steady") or {}).get("output_tokens_per_s"), figure),
+    ("Throughput", "steady tok/s"): (lambda s: value_at(s, "steady", "output_tokens_per_s"), figure),
     ("Tok/s for each", "user"): (lambda s: s.get("output_tokens_per_s_per_user"), figure),
     ("Tok/s for each", "GPU"): (lambda s: s.get("output_tokens_per_s_per_gpu"), figure),
-    ("Goodput", "share"): (lambda s: (s.get("goodput") or {}).get("share"), percent),
-    ("Goodput", "req/s"): (lambda s: (s.get("goodput") or {}).get("requests_per_s"), figure),
+    ("Goodput", "share"): (lambda s: value_at(s, "goodput", "share"), percent),
+    ("Goodput", "req/s"): (lambda s: value_at(s, "goodput", "requests_per_s"), figure),
     ("Per million tokens", "cost"): (lambda s: s.get("cost_per_million_tokens"), figure),
     ("Per million tokens", "joules"): (lambda s: s.get("energy_per_million_tokens_j"), figure),
 }
@@ -56,7 +66,7 @@ def _state(run: Shown, index: int) -> Cell:
         return Cell("FAIL", mark, "bad") if run.passed(index) is False else Cell(mark, tone="warn")
     if not (stage["checks"] or "search" in run.summary):
         return Cell("")
-    word, tone = _OUTCOMES[run.passed(index)]
+    word, tone = OUTCOMES[run.passed(index)]
     return Cell(word, tone=tone)
 
 
@@ -73,7 +83,7 @@ def _latency_cells(part: Figures, keys: list[str]) -> Iterator[Cell]:
     broken = {parse_check(check["check"]).path for check in part.get("checks", ()) if check["passed"] is False}
     for key in keys:
         for name in ("p50", "p99"):
-            ends = ((part.get("intervals") or {}).get(key) or {}).get(name) or ()
+            ends = value_at(part, "intervals", key, name) or ()
             known = any(end is not None for end in ends)
             note = "\N{EN DASH}".join("?" if end is None else milliseconds(end) for end in ends) if known else ""
             yield Cell(milliseconds(part[key][name]), note, "bad" if (key, name) in broken else "")
@@ -92,7 +102,7 @@ def check_section(runs: list[Shown]) -> Section:
 
 def _checked(run: Shown, index: int, check: Figures) -> Cell:
     passed, value = check_outcome(run.summary, index, check)
-    word, tone = _OUTCOMES[passed]
+    word, tone = OUTCOMES[passed]
     return Cell(f"{word}: {value}", tone=tone)
 
 
@@ -111,7 +121,7 @@ def breakdown_sections(runs: list[Shown]) -> Iterator[Section]:
             [
                 *map(Cell, (stage, name)),
                 *_counts(group),
-                *(_each(group, key) for key in ("input_tokens", "output_tokens")),
+                *(Cell(figure(per_success(group, key))) for key in ("input_tokens", "output_tokens")),
                 Cell(percent(group["cached_share"])),
                 *_latency_cells(group, latencies),
             ]
@@ -119,11 +129,6 @@ def breakdown_sections(runs: list[Shown]) -> Iterator[Section]:
         ]
         note = f"The first {len(rows):,} of {len(groups):,} rows; summary.json has all." if groups[_MOST_ROWS:] else ""
         yield Section(f"By {label}", note, table=Table(columns, rows, words=(0, 1)))
-
-
-def _each(group: Figures, key: str) -> Cell:
-    count = group["requests"]["succeeded"]
-    return Cell(figure(group[key] / count if count and group[key] is not None else None))
 
 
 def failure_section(runs: list[Shown]) -> Section:
@@ -150,7 +155,7 @@ def finding_section(runs: list[Shown]) -> Section:
         kinds.setdefault(key, []).append((where, finding["seen"]))
     items = []
     for (harmless, kind, advice), ((where, seen), *others) in sorted(kinds.items(), key=lambda item: item[0][0]):
-        also = ", ".join(place for place, _ in others[:8]) + (f" and {len(others) - 8} more" if others[8:] else "")
+        also = first_few([place for place, _ in others], 8)
         text = (f"In {where}: {seen}" if where else seen) + (f" Likewise in {also}." if also else "")
         tag = kind.replace("_", " ")
         items.append((Cell(tag, text) if harmless else Cell(f"INVALID: {tag}", text, "bad"), advice))
@@ -171,7 +176,13 @@ def _facts(run: Shown) -> Iterator[tuple[str, str]]:
     manifest = run.manifest
     yield "Started", manifest.started_at[:19].replace("T", " ") + " UTC"
     yield "tokenrig", manifest.tokenrig
-    parts = {"Server": manifest.server, "Workload": manifest.plan.get("workload", {})}
+    server = dict(manifest.server)
+    if deployment := server.pop("deployment", None):
+        yield "Deployment", ", ".join(filter(None, (deployment["engine"], deployment["transfer"])))
+        for process in deployment["processes"]:
+            settings = (f"{name}={shlex.quote(value)}" for name, value in process["env"].items())
+            yield process["name"], " ".join((*settings, shlex.join(process["command"])))
+    parts = {"Server": server, "Workload": manifest.plan.get("workload", {})}
     for title, part in (parts | {"Client": manifest.client, "Machine": manifest.machine}).items():
         known = {key.replace("_", " "): value for key, value in part.items() if value not in (None, [], {})}
         yield title, " \N{MIDDLE DOT} ".join(f"{key}: {setting(value)}" for key, value in known.items()) or "-"
