@@ -46,7 +46,6 @@ class PlainView:
         self._now = now
         self._shown_at = 0.0
         self._stage: int | None = None
-        self._finished = 0
 
     def note(self, text: str) -> None:
         self._line(clean(text))
@@ -64,7 +63,6 @@ class PlainView:
 
     def stage_done(self, summary: dict[str, Any]) -> None:
         requests = summary["requests"]
-        self._finished += 1
         parts = [f"{requests['succeeded']} ok"]
         parts += [f"{requests[status]} {status}" for status in ("failed", "cancelled", "unsent") if requests[status]]
         if summary.get("output_tokens_per_s") is not None:
@@ -75,8 +73,9 @@ class PlainView:
         if not summary["valid"]:
             parts.append("INVALID")
         title = (
-            f"stage {self._finished} {'done' if summary['complete'] else 'cut short'} ({load_label(summary['load'])})"
+            f"stage {(self._stage or 0) + 1} {'done' if summary['complete'] else 'cut short'} ({load_label(summary['load'])})"
         )
+        self._stage = None
         trouble = requests["failed"] or not summary["valid"]
         self._line(f"{title}: {', '.join(parts)}", "bad" if trouble else None)
 
@@ -111,6 +110,7 @@ class TerminalView(PlainView):
         )
 
     def progress(self, progress: Progress) -> None:
+        self._stage = progress.stage
         if not self._due(REDRAW_EVERY_S):
             return
         with suppress(OSError):
