@@ -25,6 +25,7 @@ class Exchange:
         "chain",
         "connection",
         "decoded_ns",
+        "held_bytes",
         "output_ns",
         "record",
         "request",
@@ -40,6 +41,7 @@ class Exchange:
         self.broken: Broken | None = None
         self.output_ns = 0  # the latest output that was decoded, or the start
         self.decoded_ns = 0
+        self.held_bytes = 0
         self.cancel_ns = NEVER
         self._decoder: ReplyDecoder | None = None
         self._reads: tuple[list[bytes], list[bytes], dict[int, int]] | None = None
@@ -79,6 +81,7 @@ class Exchange:
             self._reads = None
             if pieces:
                 self._decoder.feed(pieces, clock.read_all(stamps), errors)
+                self.held_bytes = self._decoder.held_bytes
             if events := self._decoder.reply.event_ns:
                 # A step of the wall clock must not fake a stall, or hide one.
                 self.output_ns = min(max(self.output_ns, events[-1]), clock.now())

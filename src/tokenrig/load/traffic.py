@@ -12,6 +12,7 @@ from tokenrig.load.messages import Job
 from tokenrig.load.pacing import NEVER, Pacer
 from tokenrig.load.pool import Pool
 from tokenrig.record.model import RequestRecord
+from tokenrig.wire.limits import MAX_HELD_BYTES, MIB
 from tokenrig.wire.reply import Reply
 from tokenrig.workload.schedule import Schedule
 
@@ -38,6 +39,7 @@ class Traffic:
         self._paused: list[tuple[int, int, Chain, int]] = []  # calls that wait only for their time
         self._visits: list[tuple[int, int, Exchange]] = []
         self._stopped: str | None = None
+        self._held_bytes = 0
         self.deadline_ns = NEVER
         self.in_flight: set[Exchange] = set()
         self.ended: deque[Exchange] = deque()  # not decoded yet
@@ -102,6 +104,7 @@ class Traffic:
                 self._pools[exchange.target].give_back(connection, now)
         exchange.record.end_ns, exchange.broken = end_ns, broken
         self.in_flight.discard(exchange)
+        self._held_bytes -= exchange.held_bytes
         self.ended.append(exchange)
         refused = broken is not None and broken.kind in ("connect", "client_resources")
         self._close_calls(exchange.chain, 1, end_ns + _AFTER_REFUSAL_NS * refused)
@@ -147,12 +150,19 @@ class Traffic:
 
     def decode(self, exchange: Exchange, now: int) -> None:
         exchange.collect(self._route)
+        self._held_bytes -= exchange.held_bytes
         exchange.decode(self._clock)
+        self._held_bytes += exchange.held_bytes
         exchange.decoded_ns = now
         if exchange.output_ns != exchange.record.start_ns:
             self._saw_output(exchange.target, exchange.output_ns)
         if exchange.has_failed:
             self.end(exchange, Broken("closed", "connection closed"))
+        elif self._held_bytes > MAX_HELD_BYTES:
+            message = f"one worker's unfinished replies passed {MAX_HELD_BYTES // MIB} MiB; this was a large one"
+            # Only this call may be ended here, since the loop may be about to read any other.
+            if exchange.held_bytes * len(self.in_flight) >= self._held_bytes:
+                self.end(exchange, Broken("too_large", message))
 
     def waiting_since_ns(self) -> int | None:
         """Since when the longest wait for output has lasted. A read that is not decoded yet passes for output."""

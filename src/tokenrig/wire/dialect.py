@@ -75,6 +75,8 @@ def bearer(key: str) -> dict[str, str]:
 
 def decode_json(decoder: msgspec.json.Decoder[T], data: bytes) -> T:
     """Decode, replacing broken characters; any other fault is a bad event."""
+    if len(data) > limits.MAX_EVENT_OBJECTS and data.count(b"{") > limits.MAX_EVENT_OBJECTS:
+        raise ReplyError("too_large", f"one event or body holds more than {limits.MAX_EVENT_OBJECTS:,} objects")
     try:
         try:
             return decoder.decode(data)

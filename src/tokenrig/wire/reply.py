@@ -36,6 +36,12 @@ class ReplyDecoder:
         self._done = False
         self._in_reasoning = False
 
+    @property
+    def held_bytes(self) -> int:
+        """This reply's part of MAX_HELD_BYTES."""
+        unfinished = self._splitter.held_bytes if self._splitter else len(self._body)
+        return unfinished + max(0, self.reply.kept_bytes - limits.USUAL_TEXT_BYTES)
+
     def feed(self, pieces: list[bytes], stamps: list[int], errors: dict[int, int]) -> None:
         """Take the body bytes of some reads, their arrival times, and the error bounds of the inexact ones."""
         if not pieces:

@@ -27,6 +27,10 @@ class EventSplitter:
     def between_events(self) -> bool:
         return self._data is None and not (self._line or self._is_error or self._after_cr)
 
+    @property
+    def held_bytes(self) -> int:
+        return len(self._line) + len(self._data or b"")
+
     def feed(self, piece: bytes) -> Iterator[tuple[bytes, bool]]:
         """Yield the data of each event that this piece completes, and whether it is marked as an error."""
         if not piece:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal, Protocol
 
+from tokenrig.errors import TokenrigError
 from tokenrig.plan.distribution import Mix
 from tokenrig.plan.media import Audio, Images, Video, sides
 from tokenrig.workload.conversation import Call, Conversation, Filler, Media, Message, Part, ReplyTo, Source
@@ -21,6 +22,12 @@ _FILE_FORMATS: dict[str, Literal["png", "jpeg", "mp4"]] = {
     "jpeg_frames": "jpeg",
 }
 
+_MOST_REQUEST_BYTES = 512 << 20
+_BYTES_PER_PIXEL = {"png": 1.5, "jpeg": 0.15, "mp4": 0.02}
+_WAV_BYTES_PER_S = 32_000
+_LEAST_FILE_BYTES = 1024
+_COUNTS_SAMPLED = 20
+
 
 class MediaPlan(Protocol):
     @property
@@ -34,7 +41,27 @@ class MediaPlan(Protocol):
 def with_media(source: Source, traffic: MediaPlan, seed: int, scope: str = "") -> Source:
     """`scope` keeps apart the media of a mix's members."""
     sections = _sections(traffic)
-    return _WithMedia(source, sections, seed, scope) if sections else source
+    if not sections:
+        return source
+    calls = source.conversation(0, 0)
+    turns = len(list(_questions(calls[-1], len(calls) - 1)))
+    size = sum(_turn_bytes(section, seed) * (1 if section.shared else turns) for section in sections)
+    if size > _MOST_REQUEST_BYTES:
+        raise TokenrigError(
+            f"workload: a request would hold about {size / 2**20:,.0f} MiB of media, over the limit of "
+            f"{_MOST_REQUEST_BYTES >> 20} MiB; use fewer or smaller items, or fewer turns"
+        )
+    return _WithMedia(source, sections, seed, scope)
+
+
+def _turn_bytes(section: _Section, seed: int) -> float:
+    """Roughly the most that this section adds to a turn, found without encoding anything."""
+    count = max(draw_count(section.count, seed, "size", index) for index in range(_COUNTS_SAMPLED))
+    if isinstance(section, Audio):
+        return count * section.seconds * _WAV_BYTES_PER_S
+    pixels = max(width * height for width, height in map(sides, section.size))
+    frames = section.frames if isinstance(section, Video) else 1
+    return count * frames * max(_LEAST_FILE_BYTES, pixels * _BYTES_PER_PIXEL[_FILE_FORMATS[section.format]])
 
 
 def _sections(traffic: MediaPlan) -> list[_Section]:

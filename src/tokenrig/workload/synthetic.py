@@ -3,12 +3,15 @@
 import math
 from dataclasses import dataclass
 
+from tokenrig.errors import TokenrigError
 from tokenrig.plan.distribution import Curve, Distribution, Mix, highest
+from tokenrig.plan.values import MAX_TOKENS
 from tokenrig.workload.conversation import Call, Conversation, Filler, Longest, Message, ReplyTo, Source
 from tokenrig.workload.draws import draw, draw_count, uniforms
 
 # Looking further for the longest prompt would delay the start.
 _MOST_CALLS_SAMPLED = 2000
+_MOST_REQUEST_TOKENS = 2 * MAX_TOKENS
 
 
 @dataclass
@@ -55,6 +58,11 @@ class Synthetic(Source):
         while index < count and work < _MOST_CALLS_SAMPLED:
             calls = self.conversation(0, index)
             for call in calls:
+                if (call.input_tokens or 0) > _MOST_REQUEST_TOKENS:
+                    raise TokenrigError(
+                        f"workload: a request would hold {call.input_tokens:,} tokens, over the limit of "
+                        f"{_MOST_REQUEST_TOKENS:,}; use shorter lengths, or fewer turns or documents"
+                    )
                 # Each text of a batch has the context to itself.
                 prompt = call.input_tokens if self.texts == 1 else max(self._inputs(call.messages))
                 longest = max(longest, (prompt or 0) + (call.output_tokens or 0))

@@ -159,6 +159,8 @@ def explain_transport_error(error: httpx.HTTPError, route: Route) -> tuple[str, 
     fix = "check the port in --url, and the server's log"
     if secure and not route.tls.cert_file:
         fix += f"; if it wants a client certificate, {_CLIENT_CERTIFICATE_FIX}"
+    if "Receive buffer too long" in str(error):
+        return "the reply's headers are longer than 100 KiB", fix
     if isinstance(error, httpx.RemoteProtocolError) and "disconnected" not in str(error):
         return f"the reply is not HTTP ({error})", fix
     return f"the connection ended without an HTTP reply ({error})", fix

@@ -2,8 +2,11 @@
 
 import re
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from difflib import get_close_matches
+from itertools import chain
 from typing import Any
 
 import httpx
@@ -16,6 +19,8 @@ from tokenrig.load.route import Route
 from tokenrig.plan.secrets import public_url
 from tokenrig.plan.workload import Workload
 from tokenrig.record.model import Finding
+from tokenrig.wire.failure import ReplyError
+from tokenrig.wire.inflate import Inflater
 
 PLACEHOLDER = "default"  # what is asked for when neither the user nor the server names a model
 MAX_LIST_BYTES = 8 << 20
@@ -76,10 +81,16 @@ def read_bounded(response: httpx.Response, limit: int) -> bytes:
     """As much of the body as comes within `limit` bytes and a few seconds."""
     deadline = time.monotonic() + CONNECT_TIMEOUT_S
     body = bytearray()
-    for chunk in response.iter_bytes():
-        body += chunk
-        if len(body) >= limit or time.monotonic() > deadline:
-            break
+    # httpx would inflate a whole read at once, however large it grows.
+    encoding = response.headers.get("content-encoding", "").strip().lower()
+    chunks: Iterable[bytes] = response.iter_raw()
+    if encoding not in ("", "identity"):
+        chunks = chain.from_iterable(map(Inflater(encoding).feed, chunks))
+    with suppress(ReplyError):
+        for chunk in chunks:
+            body += chunk
+            if len(body) >= limit or time.monotonic() > deadline:
+                break
     return bytes(body[:limit])
 
 
