@@ -7,6 +7,7 @@ from tokenrig.analysis.comparison_metrics import Figures, Sample, compare_loads,
 from tokenrig.analysis.comparison_setup import cache_difference, caveats, setup_differences, setup_of, workload_keys
 from tokenrig.analysis.verdict import FAILED, NO_ANSWER
 from tokenrig.record.model import FORMAT
+from tokenrig.wording import first_few
 
 _EXIT_CODES = {"better": 0, "same": 0, "worse": FAILED, "inconclusive": NO_ANSWER}
 _MOST_NAMED = 3
@@ -71,7 +72,7 @@ def _decide(comparison: Figures, faulty: set[str], cut_short: tuple[int, str] | 
     if cut_short:
         return "inconclusive", cut_short[1]
     if keys := workload_keys(comparison["setup"]):
-        return "inconclusive", f"No verdict: the sides were sent different workloads ({_few(keys)})."
+        return "inconclusive", f"No verdict: the sides were sent different workloads ({first_few(keys, _MOST_NAMED)})."
     if comparison["mode"] == "saved" and comparison["rounds"] < 2:
         return "inconclusive", (
             "No verdict: with one run on a side, a change cannot be told from noise. "
@@ -117,12 +118,7 @@ def _named(loads: list[Figures], verdict: str) -> str:
             if metric["verdict"] == verdict and metric["change"] is not None:
                 words = f"{metric['label']} {metric['change']:+.0%}" + (f" at {where}" if loads[1:] else "")
                 found.append((-abs(metric["change"]), words))
-    return _few([words for _, words in sorted(found)])
-
-
-def _few(names: list[str]) -> str:
-    rest = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
+    return first_few([words for _, words in sorted(found)], _MOST_NAMED)
 
 
 def _failed_share(side: Figures) -> float:

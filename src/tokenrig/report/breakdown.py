@@ -1,13 +1,10 @@
 """Terminal tables of results by workload, model, target and turn, and of the prefix cache."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
-from tokenrig.report.figures import count, figure, latency, milliseconds, percent
+from tokenrig.report.figures import Figures, count, figure, latency, milliseconds, per_success, percent
 from tokenrig.report.grid import grid
 from tokenrig.report.text import clean
-
-Figures = Mapping[str, Any]
 
 _MOST_ROWS = 12
 _NAME_COLUMNS = 16
@@ -39,9 +36,7 @@ def _table(label: str, rows: list[tuple[int, str, Figures]], width: int) -> list
     numbers, names, groups = zip(*rows, strict=True)
 
     def each(key: str) -> list[str]:
-        return [
-            figure(g[key] / n if (n := g["requests"]["succeeded"]) and g[key] is not None else None) for g in groups
-        ]
+        return [figure(per_success(group, key)) for group in groups]
 
     def percentiles(key: str) -> dict[str, list[str]]:
         return {name: [milliseconds(group[key][name]) for group in groups] for name in ("p50", "p99")}

@@ -1,20 +1,14 @@
 """A comparison for a terminal, from its summary.json alone."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from tokenrig.report.figures import figure, latency, load_label
-from tokenrig.report.table import WIDTH
-from tokenrig.report.text import clean, styled, wrapped
-
-Figures = Mapping[str, Any]
+from tokenrig.report.figures import EXIT_STYLES, SIMULATED, Figures, figure, latency, load_label
+from tokenrig.report.text import WIDTH, clean, paragraph, styled, wrapped
 
 HEADINGS = ("load", "figure", "A", "B", "change", "interval", "verdict")
-SIMULATED = "These numbers come from the simulator, not from a real engine."
 _STYLES = {"worse": "bad", "better": "good"}
-_OUTCOME_STYLES = {0: "good", 1: "bad"}
 
 
 def comparison_report(summary: Figures, folder: Path) -> str:
@@ -25,12 +19,12 @@ def comparison_report(summary: Figures, folder: Path) -> str:
     setup = [
         line for key, a, b in setup_rows(comparison) for line in wrapped(f"{key}: {a} -> {b}", WIDTH, "  ", "      ")
     ]
-    style = _OUTCOME_STYLES.get(verdict["exit_code"], "warn")
+    style = EXIT_STYLES.get(verdict["exit_code"], "warn")
     blocks = [
         heading,
-        [*_table(metric_rows(comparison)), *(styled(line, "dim") for line in wrapped(method(comparison), WIDTH))],
+        [*_table(metric_rows(comparison)), *paragraph(method(comparison), "dim")],
         [styled("Differences in set-up (A -> B)", "bold"), *setup] if setup else ["The set-ups do not differ."],
-        [*(styled(line, style) for line in wrapped(verdict["text"], WIDTH)), f"Saved in {clean(folder, 5000)}"],
+        [*paragraph(verdict["text"], style), f"Saved in {clean(folder, 5000)}"],
     ]
     return "\n\n".join("\n".join(block) for block in blocks)
 

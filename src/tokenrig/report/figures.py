@@ -1,4 +1,4 @@
-"""Writing figures in few columns. What was not measured is "-"."""
+"""Reading a summary's figures, and writing them in few columns. What was not measured is "-"."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,24 @@ from typing import Any
 from tokenrig.plan.checks import parse_check
 from tokenrig.report.text import clean
 
+Figures = Mapping[str, Any]  # a summary.json, or a part of one
+
 STOPPED = "stopped early"
+SIMULATED = "These numbers come from the simulator, not from a real engine."
+OUTCOMES = {True: ("pass", "good"), False: ("FAIL", "bad"), None: ("no answer", "warn")}
+EXIT_STYLES = {0: "good", 1: "bad"}  # any other code is a warning
+
+
+def value_at(part: Any, *path: str) -> Any:
+    """None if any step of the way is missing."""
+    for key in path:
+        part = (part or {}).get(key)
+    return part
+
+
+def per_success(part: Figures, key: str) -> float | None:
+    succeeded = part["requests"]["succeeded"]
+    return part[key] / succeeded if succeeded and part[key] is not None else None
 
 
 def figure(value: float | None) -> str:
@@ -58,7 +75,7 @@ def checked_value(check: str, value: float | None) -> str:
     return latency(value) if parsed.is_time else figure(value)
 
 
-def stage_mark(summary: Mapping[str, Any], index: int) -> str:
+def stage_mark(summary: Figures, index: int) -> str:
     """What sets a stage's figures apart, if anything. A search stops a trial on purpose once it has failed."""
     stage = summary["stages"][index]
     if not stage["valid"]:
@@ -69,7 +86,7 @@ def stage_mark(summary: Mapping[str, Any], index: int) -> str:
     return STOPPED if failed else "PARTIAL"
 
 
-def check_outcome(summary: Mapping[str, Any], index: int, check: Mapping[str, Any]) -> tuple[bool | None, str]:
+def check_outcome(summary: Figures, index: int, check: Figures) -> tuple[bool | None, str]:
     """Whether it passed, and its figure. That of a trial stopped early lacks the requests that broke the check."""
     if stage_mark(summary, index) == STOPPED and summary["search"]["trials"][index]["broken"] == check["check"]:
         return False, STOPPED
@@ -81,7 +98,7 @@ def clock(seconds: float) -> str:
     return f"{minutes}:{whole:02}" if minutes < 60 else f"{minutes // 60}:{minutes % 60:02}:{whole:02}"
 
 
-def load_label(load: Mapping[str, Any]) -> str:
+def load_label(load: Figures) -> str:
     rate, speedup, concurrency = load.get("rate"), load.get("speedup"), load.get("concurrency")
     if not (rate or speedup):
         return f"concurrency {concurrency}"

@@ -17,6 +17,10 @@ def grid(groups: Sequence[tuple[str, dict[str, list[str]]]], width: int) -> list
     return [styled(lines[0].rstrip(), "bold"), styled(lines[1], "bold"), *lines[2:]]
 
 
+def row_numbers(count: int) -> dict[str, list[str]]:
+    return {"#": [str(number) for number in range(1, count + 1)]}
+
+
 def _block(title: str, columns: dict[str, list[str]], gap: str) -> list[str]:
     padded = []
     for heading, cells in columns.items():

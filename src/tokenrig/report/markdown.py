@@ -1,18 +1,14 @@
 """A run, a search or a comparison as Markdown for a pull request, from its summary.json alone."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from tokenrig.report.comparison import HEADINGS, SIMULATED, method, metric_rows, setup_rows, side_line
-from tokenrig.report.figures import check_outcome, figure, latency, load_label, stage_mark
+from tokenrig.report.comparison import HEADINGS, method, metric_rows, setup_rows, side_line
+from tokenrig.report.figures import OUTCOMES, SIMULATED, Figures, check_outcome, figure, latency, load_label, stage_mark
 from tokenrig.report.text import clean
 from tokenrig.report.transfer import output_check_lines, transfer_groups, transfer_rows
 
-Figures = Mapping[str, Any]
-
 _LATENCIES = {"TTFT": "ttft_ms", "TPOT": "tpot_ms", "e2e": "e2e_ms"}
-_OUTCOMES = {True: "pass", False: "FAIL", None: "no answer"}
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
 # Forges make links and mentions of these after they have read escapes, so only a code span keeps them as text.
 _LINKED = re.compile(r"@|://|www\.|#\d", re.IGNORECASE)
@@ -63,7 +59,7 @@ def _run(summary: Figures) -> Iterator[str]:
     numbers = range(2, len(headings))
     if search := summary.get("search"):
         headings.append("trial")
-        outcomes = {trial["stage"]: _OUTCOMES[trial["passed"]] for trial in search["trials"]}
+        outcomes = {trial["stage"]: OUTCOMES[trial["passed"]][0] for trial in search["trials"]}
         rows = [[*row, outcomes.get(index, "-")] for index, row in enumerate(rows)]
     yield pipe_table(headings, rows, numbers)
 
@@ -74,7 +70,7 @@ def _run(summary: Figures) -> Iterator[str]:
     yield from map(escaped, output_check_lines(summary))
 
     checks = [
-        (check["check"], number, value, _OUTCOMES[passed])
+        (check["check"], number, value, OUTCOMES[passed][0])
         for number, stage in stages
         for check in stage["checks"]
         for passed, value in [check_outcome(summary, number - 1, check)]

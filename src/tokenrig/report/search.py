@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from tokenrig.report.figures import OUTCOMES
 from tokenrig.report.text import clean, styled
-
-_OUTCOMES = {True: ("pass", "good"), False: ("FAIL", "bad"), None: ("no answer", "warn")}
 
 
 def trial_lines(summary: Mapping[str, Any]) -> Iterator[str]:
@@ -13,9 +12,9 @@ def trial_lines(summary: Mapping[str, Any]) -> Iterator[str]:
     search = summary["search"]
     trials = sorted(search["trials"], key=lambda trial: trial["value"])
     loads = [f"{trial['value']:,.10g}" for trial in trials]
-    size = max((len(_OUTCOMES[trial["passed"]][0]) for trial in trials), default=0)
+    size = max((len(OUTCOMES[trial["passed"]][0]) for trial in trials), default=0)
     for load, trial in zip(loads, trials, strict=True):
-        word, style = _OUTCOMES[trial["passed"]]
+        word, style = OUTCOMES[trial["passed"]]
         early = "" if summary["stages"][trial["stage"]]["complete"] else ", stopped early"
         broken = f": {clean(trial['broken'])}" if trial["broken"] else ""
         outcome = styled(word.ljust(size), style)

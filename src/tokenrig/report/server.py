@@ -1,10 +1,10 @@
 """The terminal table of what the server said about itself."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from tokenrig.report.figures import count, figure, milliseconds, percent
-from tokenrig.report.grid import grid
+from tokenrig.report.figures import Figures, count, figure, milliseconds, percent, value_at
+from tokenrig.report.grid import grid, row_numbers
 
 # For each group, its columns: the keys that lead to the value, and how it is written.
 _GROUPS: dict[str, dict[str, tuple[tuple[str, ...], Callable[[Any], str]]]] = {
@@ -21,7 +21,7 @@ _GROUPS: dict[str, dict[str, tuple[tuple[str, ...], Callable[[Any], str]]]] = {
 }
 
 
-def server_block(stages: list[Mapping[str, Any]], width: int) -> list[str]:
+def server_block(stages: list[Figures], width: int) -> list[str]:
     """Only the columns that some stage has."""
     servers = [stage.get("server") or {} for stage in stages]
     groups = []
@@ -31,14 +31,13 @@ def server_block(stages: list[Mapping[str, Any]], width: int) -> list[str]:
             groups.append((title, known))
     if not groups:
         return []
-    lines = grid([("server", {"#": [str(number) for number in range(1, len(stages) + 1)]}), *groups], width)
+    lines = grid([("server", row_numbers(len(stages))), *groups], width)
     for number, server in enumerate(servers, 1):
         if server.get("restarts"):
             lines.append(f"In stage {number} the server's counters fell: it restarted, or replicas share its address.")
     return lines
 
 
-def _cell(value: Any, keys: tuple[str, ...], write: Callable[[Any], str]) -> str:
-    for key in keys:
-        value = (value or {}).get(key)
+def _cell(server: Figures, keys: tuple[str, ...], write: Callable[[Any], str]) -> str:
+    value = value_at(server, *keys)
     return "-" if value is None else write(value)

@@ -1,26 +1,32 @@
 """The final report for a terminal, from summary.json alone. Its colours are for the caller to strip."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 from tokenrig.report.breakdown import breakdown_blocks
-from tokenrig.report.figures import checked_value, count, figure, load_label, milliseconds, stage_mark
-from tokenrig.report.grid import grid
+from tokenrig.report.figures import (
+    OUTCOMES,
+    SIMULATED,
+    Figures,
+    checked_value,
+    count,
+    figure,
+    load_label,
+    milliseconds,
+    per_success,
+    stage_mark,
+)
+from tokenrig.report.grid import grid, row_numbers
 from tokenrig.report.search import trial_lines
 from tokenrig.report.server import server_block
-from tokenrig.report.text import clean, styled, wrapped
+from tokenrig.report.text import WIDTH, clean, paragraph, styled, wrapped
 from tokenrig.report.throughput import throughput_blocks
 from tokenrig.report.transfer import transfer_blocks
-
-WIDTH = 100
-
-Figures = Mapping[str, Any]
+from tokenrig.wording import first_few
 
 _LATENCIES = {"TTFT": "ttft_ms", "TPOT": "tpot_ms", "ITL": "itl_ms", "e2e": "e2e_ms"}
-_OUTCOMES = {True: ("pass", "good"), False: ("FAIL", "bad"), None: ("no answer", "warn")}
 _MESSAGE_LIMIT = 300
 
 
@@ -43,10 +49,6 @@ def final_report(summary: Figures, folder: Path) -> str:
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
-def _paragraph(text: str, style: str | None = None, first: str = "", rest: str | None = None) -> list[str]:
-    return [styled(line, style) for line in wrapped(text, WIDTH, first, rest)]
-
-
 def _section(title: str, lines: Iterator[str]) -> list[str]:
     body = list(lines)
     return [styled(title, "bold"), *body] if body else []
@@ -55,24 +57,23 @@ def _section(title: str, lines: Iterator[str]) -> list[str]:
 def _heading(summary: Figures) -> Iterator[str]:
     server = " at ".join(clean(summary[key], _MESSAGE_LIMIT) for key in ("model", "url") if summary[key])
     if server:
-        yield from _paragraph(server, "bold")
+        yield from paragraph(server, "bold")
     if summary["simulated"]:
-        yield from _paragraph("These numbers come from the simulator, not from a real engine.", "warn", "SIMULATED: ")
+        yield from paragraph(SIMULATED, "warn", "SIMULATED: ")
     if not summary["complete"]:
         ended, skipped = summary["ended"], summary["stages_not_run"]
         cause = clean(ended["message"] or ended["reason"].replace("_", " "), _MESSAGE_LIMIT).rstrip(".")
         text = "Not every stage ran to its end." if ended["reason"] == "finished" else f"The run ended early: {cause}."
         if skipped:
-            more = f" and {len(skipped) - 5} more" if len(skipped) > 5 else ""
-            text += f" Not run: {'; '.join(map(load_label, skipped[:5]))}{more}."
-        yield from _paragraph(text, "bad", "PARTIAL: ")
+            text += f" Not run: {first_few([load_label(load) for load in skipped], 5, '; ')}."
+        yield from paragraph(text, "bad", "PARTIAL: ")
     if invalid := [number for number, stage in enumerate(summary["stages"], 1) if not stage["valid"]]:
         text = f"The client distorted {_stages(invalid)}, so those numbers are not the server's. See the findings."
-        yield from _paragraph(text, "bad", "INVALID: ")
+        yield from paragraph(text, "bad", "INVALID: ")
 
 
 def _loads(stages: list[Figures]) -> dict[str, list[str]]:
-    columns = {"#": [str(number) for number in range(1, len(stages) + 1)]}
+    columns = row_numbers(len(stages))
     for heading, key in (("rate", "rate"), ("speed", "speedup"), ("conc", "concurrency")):
         values = [stage["load"].get(key) for stage in stages]
         if any(values):
@@ -108,7 +109,7 @@ def _delivery(stages: list[Figures]) -> list[str]:
         return [write(value(stage)) for stage in stages]
 
     def mean(key: str) -> list[str]:
-        return column(lambda s: s[key] / n if (n := s["requests"]["succeeded"]) and s[key] is not None else None, _mean)
+        return column(lambda stage: per_success(stage, key), _mean)
 
     # The rate counts conversations, which are requests only while each makes one call.
     begun = "conv/s" if any(stage.get("conversations") for stage in stages) else "sent/s"
@@ -139,7 +140,7 @@ def _unsuccessful(summary: Figures) -> Iterator[str]:
         for outcome, key in (("failed", "failures"), ("cancelled", "cancellations")):
             for kind, entry in part[key].items():
                 example = f": {clean(entry['example'], _MESSAGE_LIMIT)}" if entry["example"] else ""
-                yield from _paragraph(f"{entry['count']:,} {outcome} ({kind}){example}", None, f"  {name}: ")
+                yield from paragraph(f"{entry['count']:,} {outcome} ({kind}){example}", None, f"  {name}: ")
         if unsent := part["requests"]["unsent"]:
             yield f"  {name}: {unsent:,} never sent"
 
@@ -150,9 +151,9 @@ def _checks(stages: list[Figures]) -> Iterator[str]:
         for check in stage["checks"]:
             results[check["check"], check["passed"]].append((number, check["value"]))
     texts = list(dict.fromkeys(text for text, _ in results))
-    size = max((len(_OUTCOMES[passed][0]) for _, passed in results), default=0)
+    size = max((len(OUTCOMES[passed][0]) for _, passed in results), default=0)
     for text in texts:
-        for passed, (word, style) in _OUTCOMES.items():
+        for passed, (word, style) in OUTCOMES.items():
             if seen := results.get((text, passed)):
                 values = ", ".join(f"{checked_value(text, value)} in stage {number}" for number, value in seen)
                 first, *rest = wrapped(f"{text}: {values}", WIDTH, " " * (size + 4))
@@ -173,11 +174,11 @@ def _findings(summary: Figures) -> Iterator[str]:
             text = f"{_stages(numbers).capitalize()}: {seen}"
         else:
             text = f"Stage {number}: {seen}" + (f" Likewise in {_stages(numbers[1:])}." if numbers[1:] else "")
-        yield from _paragraph(text if harmless else f"INVALID. {text}", None if harmless else "bad", "  - ")
-        yield from _paragraph(advice, "dim", "    ")
+        yield from paragraph(text if harmless else f"INVALID. {text}", None if harmless else "bad", "  - ")
+        yield from paragraph(advice, "dim", "    ")
     for finding in summary["findings"]:
-        yield from _paragraph(finding["seen"], None, "  - ")
-        yield from _paragraph(finding["advice"], "dim", "    ")
+        yield from paragraph(finding["seen"], None, "  - ")
+        yield from paragraph(finding["advice"], "dim", "    ")
 
 
 def _stages(numbers: list[int]) -> str:
@@ -190,4 +191,4 @@ def _stages(numbers: list[int]) -> str:
 def _verdict(summary: Figures) -> list[str]:
     verdict = summary["verdict"]
     sound = all(stage["valid"] for stage in summary["stages"])
-    return _paragraph(verdict["text"], "bad" if verdict["exit_code"] else "good" if sound else "warn")
+    return paragraph(verdict["text"], "bad" if verdict["exit_code"] else "good" if sound else "warn")

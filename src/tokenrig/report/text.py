@@ -4,6 +4,8 @@ import os
 import re
 import unicodedata
 
+WIDTH = 100
+
 _ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]{0,40}[ -/]?[@-~]")
 # Controls, invisible formatting (which includes right-to-left overrides) and lone surrogates.
 _UNPRINTABLE = {"Cc", "Cf", "Cs"}
@@ -43,3 +45,7 @@ def wrapped(text: object, width: int, first: str = "", rest: str | None = None) 
                 lines.append("")
             lines[-1] += character
     return [(rest if index else first) + line for index, line in enumerate(lines)]
+
+
+def paragraph(text: str, style: str | None = None, first: str = "") -> list[str]:
+    return [styled(line, style) for line in wrapped(text, WIDTH, first)]

@@ -1,13 +1,10 @@
 """Terminal blocks for steady throughput, goodput, cost, the intervals of percentiles, and the diagnosis."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
-from tokenrig.report.figures import figure, milliseconds
-from tokenrig.report.grid import grid
+from tokenrig.report.figures import Figures, figure, milliseconds, value_at
+from tokenrig.report.grid import grid, row_numbers
 from tokenrig.report.text import clean, styled, wrapped
-
-Figures = Mapping[str, Any]
 
 _COLUMNS: dict[str, dict[str, tuple[str, ...]]] = {
     "steady": {"req/s": ("steady", "requests_per_s"), "tok/s": ("steady", "output_tokens_per_s")},
@@ -23,7 +20,7 @@ _COLUMNS: dict[str, dict[str, tuple[str, ...]]] = {
 
 def throughput_blocks(summary: Figures, width: int) -> Iterator[list[str]]:
     stages = summary["stages"]
-    numbers = ("stage", {"#": [str(number) for number in range(1, len(stages) + 1)]})
+    numbers = ("stage", row_numbers(len(stages)))
     groups = [(title, cells) for title, columns in _COLUMNS.items() if (cells := _measured(stages, columns))]
     if groups:
         name = (summary.get("hardware") or {}).get("name")
@@ -32,14 +29,8 @@ def throughput_blocks(summary: Figures, width: int) -> Iterator[list[str]]:
     yield list(_diagnoses(stages, width))
 
 
-def _at(stage: Any, *path: str) -> Any:
-    for key in path:
-        stage = (stage or {}).get(key)
-    return stage
-
-
 def _measured(stages: list[Figures], columns: Mapping[str, tuple[str, ...]]) -> dict[str, list[str]]:
-    values = {heading: [_at(stage, *path) for stage in stages] for heading, path in columns.items()}
+    values = {heading: [value_at(stage, *path) for stage in stages] for heading, path in columns.items()}
     return {
         heading: [_share(value) if heading == "%" else figure(value) for value in column]
         for heading, column in values.items()
@@ -55,7 +46,7 @@ def _share(share: float | None) -> str:
 def _intervals(stages: list[Figures], numbers: tuple[str, dict[str, list[str]]], width: int) -> list[str]:
     groups = []
     for label, key in (("TTFT", "ttft_ms"), ("TPOT", "tpot_ms"), ("e2e", "e2e_ms")):
-        cells = {p: [_span(_at(stage, "intervals", key, p)) for stage in stages] for p in ("p50", "p99")}
+        cells = {p: [_span(value_at(stage, "intervals", key, p)) for stage in stages] for p in ("p50", "p99")}
         if any(cell != "-" for cell in cells["p50"]):
             groups.append((f"{label} ms, 95% interval", cells))
     if not groups:

@@ -1,13 +1,11 @@
 """The KV cache transfer and the output check, as columns and lines that every report shares."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from tokenrig.report.figures import count, figure, milliseconds, percent
-from tokenrig.report.grid import grid
+from tokenrig.report.figures import Figures, count, figure, milliseconds, percent
+from tokenrig.report.grid import grid, row_numbers
 from tokenrig.report.text import clean, wrapped
 
-Figures = Mapping[str, Any]
 Groups = list[tuple[str, dict[str, list[str]]]]
 
 _PROVEN = {True: "yes", False: "NO", None: "unproven"}
@@ -56,6 +54,6 @@ def output_check_lines(summary: Figures) -> list[str]:
 
 def transfer_blocks(summary: Figures, width: int) -> list[list[str]]:
     groups = transfer_groups(summary["stages"])
-    numbers = ("", {"#": [str(number) for number in range(1, len(summary["stages"]) + 1)]})
+    numbers = ("", row_numbers(len(summary["stages"])))
     checked = [line for text in output_check_lines(summary) for line in wrapped(text, width, "", "  ")]
     return [grid([numbers, *groups], width) if groups else [], checked]

@@ -5,8 +5,7 @@ from typing import Any
 
 from tokenrig.report.figures import clock, figure, percent
 from tokenrig.report.grid import grid
-from tokenrig.report.table import WIDTH
-from tokenrig.report.text import styled, wrapped
+from tokenrig.report.text import WIDTH, paragraph, wrapped
 
 _STATISTICS = ("min", "p50", "mean", "p90", "p99", "max")
 _ROWS = {"input_length": "input tokens", "output_length": "output tokens", "calls_per_conversation": "turns"}
@@ -35,7 +34,7 @@ def workload_report(described: Mapping[str, Any]) -> str:
     lines += grid([("", {"": list(_ROWS.values())}), ("", columns)], WIDTH)
     for finding in described["findings"]:
         lines += ["", *wrapped(finding["seen"], WIDTH)]
-        lines += [styled(line, "dim") for line in wrapped(finding["advice"], WIDTH)]
+        lines += paragraph(finding["advice"], "dim")
     return "\n".join(lines)
 
 

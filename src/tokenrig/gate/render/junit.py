@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 from tokenrig.gate.render import words
 from tokenrig.gate.render.terminal import plain_details
 from tokenrig.gate.results import CaseResult, GateResult
-from tokenrig.report.comparison import SIMULATED
+from tokenrig.report.figures import SIMULATED
 from tokenrig.report.text import clean
 
 _NOT_XML = re.compile("[\ufffe\uffff]")  # all that `clean` leaves and XML forbids

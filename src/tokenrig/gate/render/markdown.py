@@ -5,7 +5,7 @@ from itertools import chain
 
 from tokenrig.gate.render import words
 from tokenrig.gate.results import CaseResult, GateResult
-from tokenrig.report.comparison import SIMULATED
+from tokenrig.report.figures import SIMULATED
 from tokenrig.report.markdown import escaped, pipe_table
 from tokenrig.report.text import clean
 

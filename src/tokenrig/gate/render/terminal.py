@@ -2,7 +2,7 @@
 
 from tokenrig.gate.render import words
 from tokenrig.gate.results import CaseResult, GateResult
-from tokenrig.report.comparison import SIMULATED
+from tokenrig.report.figures import SIMULATED
 from tokenrig.report.text import clean, styled, wrapped
 
 WIDTH = 100

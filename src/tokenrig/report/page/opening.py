@@ -2,11 +2,12 @@
 
 import re
 
-from tokenrig.report.figures import figure, latency, load_label, percent
+from tokenrig.report.figures import EXIT_STYLES, figure, latency, load_label, percent
 from tokenrig.report.page.frame import Cell, Opening
 from tokenrig.report.page.runs import LATENCIES, Figures, Shown
+from tokenrig.wording import first_few
 
-_TONES = {0: "good", 1: "bad"}
+_MOST_NAMED = 5
 
 
 def opening_of(runs: list[Shown], comparison: Figures | None) -> Opening:
@@ -37,7 +38,7 @@ def opening_of(runs: list[Shown], comparison: Figures | None) -> Opening:
 
 def _verdict(summary: Figures) -> Cell:
     first, *rest = re.split(r"(?<=\.) (?=[A-Z])", summary["verdict"]["text"], maxsplit=1)
-    return Cell(first, "".join(rest), _TONES.get(summary["verdict"]["exit_code"], "warn"))
+    return Cell(first, "".join(rest), EXIT_STYLES.get(summary["verdict"]["exit_code"], "warn"))
 
 
 def _flags(runs: list[Shown]) -> list[Cell]:
@@ -46,7 +47,8 @@ def _flags(runs: list[Shown]) -> list[Cell]:
         which = "These numbers" if len(simulated) == len(runs) else f"The numbers of {_labels(simulated)}"
         flags.append(Cell("SIMULATED", f"{which} come from the simulator, not from a real engine.", "warn"))
     if invalid := [run.name(f"stage {n}") for run in runs for n, s in enumerate(run.stages, 1) if not s["valid"]]:
-        text = f"The client distorted {_few(invalid)}, so those numbers are not the server's. See the findings."
+        which = first_few(invalid, _MOST_NAMED)
+        text = f"The client distorted {which}, so those numbers are not the server's. See the findings."
         flags.append(Cell("INVALID", text, "bad"))
     for run in runs:
         if not run.summary["complete"]:
@@ -54,17 +56,13 @@ def _flags(runs: list[Shown]) -> list[Cell]:
             cause = (ended["message"] or ended["reason"].replace("_", " ")).rstrip(".")
             text = "Not every stage ran to its end." if cause == "finished" else f"The run ended early: {cause}."
             if skipped := run.summary["stages_not_run"]:
-                text += f" Not run: {_few([load_label(load) for load in skipped])}."
+                text += f" Not run: {first_few([load_label(load) for load in skipped], _MOST_NAMED)}."
             flags.append(Cell("PARTIAL", run.name(text), "bad"))
     return flags
 
 
 def _labels(runs: list[Shown]) -> str:
-    return _few(list(dict.fromkeys(run.label for run in runs)))
-
-
-def _few(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+    return first_few(list(dict.fromkeys(run.label for run in runs)), _MOST_NAMED)
 
 
 def _why_shown(run: Shown, index: int) -> str:
