@@ -3,7 +3,6 @@
 Scalars follow JSON's rules, so `1:30`, `010`, `no` and dates stay text. Errors never quote the file: it may hold keys.
 """
 
-import codecs
 import json
 import os
 import re
@@ -15,6 +14,7 @@ from typing import Any
 import yaml
 
 from tokenrig.errors import TokenrigError
+from tokenrig.plan.encodings import marked_encoding
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
@@ -92,14 +92,12 @@ def key_label(key: object) -> str:
 
 
 def decode_text(raw: bytes, name: str) -> str:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
+    if marked := marked_encoding(raw):
+        encoding = marked
     elif 0 in raw[:2]:
         encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
     else:
-        encoding = "utf-8-sig"
+        encoding = "utf-8"
     try:
         return raw.decode(encoding)
     except UnicodeDecodeError as error:

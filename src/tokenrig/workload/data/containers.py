@@ -11,6 +11,7 @@ from itertools import chain
 from typing import IO, Any
 
 from tokenrig.errors import TokenrigError
+from tokenrig.plan.encodings import marked_encoding
 from tokenrig.workload.data.json_rows import json_lines, json_values
 from tokenrig.workload.data.lines import NOT_TEXT, numbered_lines, undecodable
 from tokenrig.workload.data.notes import NOT_UTF8
@@ -18,13 +19,6 @@ from tokenrig.workload.data.rows import Reading, Row
 from tokenrig.workload.data.tables import find_header, table_rows
 
 SAMPLE_BYTES = 1 << 18
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 _OTHER_FILES = {
     b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
@@ -67,9 +61,8 @@ def _sample(stream: IO[bytes]) -> bytes:
 
 
 def _encoding(sample: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if sample.startswith(mark):
-            return encoding
+    if encoding := marked_encoding(sample):
+        return encoding
     if sample[:2].count(0) == 1:
         return "utf-16-le" if sample[0] else "utf-16-be"
     text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample, len(sample) < SAMPLE_BYTES)
