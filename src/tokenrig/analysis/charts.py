@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tokenrig.analysis.distribution import Floats
+from tokenrig.analysis.samples import numbers_in
 
 MOST_GAPS = 500_000
 PERCENTS = np.concatenate([np.arange(99.0), [99, 99.25, 99.5, 99.75, 99.9, 100]])
@@ -37,14 +38,14 @@ def read_requests(batches: Iterable[pa.RecordBatch], gap_count: int) -> Requests
     parts: dict[str, list[Floats]] = {name: [np.empty(0)] for name in (*_KEPT, "gaps")}
     random = np.random.default_rng(0) if gap_count > MOST_GAPS else None
     for batch in batches:
-        origin, start, last, end = (_numbers(batch, name) / 1e9 for name in _TIMES)
+        origin, start, last, end = (numbers_in(batch, name) / 1e9 for name in _TIMES)
         status = batch["status"].to_numpy(zero_copy_only=False)
-        succeeded, tokens = status == "succeeded", _numbers(batch, "output_tokens")
+        succeeded, tokens = status == "succeeded", numbers_in(batch, "output_tokens")
         stamps, offsets = batch["event_ns"].values.to_numpy(), batch["event_ns"].offsets.to_numpy()
         events = np.diff(offsets)
         first, final = np.full((2, len(batch)), np.nan)
         first[events > 0], final[events > 0] = stamps[offsets[:-1][events > 0]], stamps[offsets[1:][events > 0] - 1]
-        visible = tokens - np.nan_to_num(_numbers(batch, "hidden_tokens"))
+        visible = tokens - np.nan_to_num(numbers_in(batch, "hidden_tokens"))
         tpot = (final - first) / 1e9 / np.where((events > 1) & (visible > 1), visible - 1, np.nan)
         columns = (origin, start, first / 1e9, last, end, tokens, tpot, succeeded * 1.0, (status == "failed") * 1.0)
         for name, values in zip(_KEPT, columns, strict=True):
@@ -58,10 +59,6 @@ def read_requests(batches: Iterable[pa.RecordBatch], gap_count: int) -> Requests
         at = at[succeeded[owner] & (at > offsets[owner])]
         parts["gaps"].append(np.maximum(stamps[at] - stamps[at - 1], 0) / 1e9)
     return Requests(**{name: np.concatenate(parts.pop(name)) for name in list(parts)})
-
-
-def _numbers(batch: pa.RecordBatch, name: str) -> Floats:
-    return np.asarray(batch[name].to_numpy(zero_copy_only=False), np.float64)
 
 
 def percentiles(requests: Requests) -> dict[str, Floats]:

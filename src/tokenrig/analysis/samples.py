@@ -65,16 +65,16 @@ class Samples:
         status = _values(batch, "status")
         self.statuses.update(status.tolist())
         succeeded, sent = status == "succeeded", status != "unsent"
-        self.sent.add(sent, **{name: _numbers(batch, name) for name in _OF_SENT})
+        self.sent.add(sent, **{name: numbers_in(batch, name) for name in _OF_SENT})
         self.new_connections += int(_values(batch, "new_connection")[sent].sum())
         for side, sources in self.sources.items():
             sources.update(source or "unknown" for source in _values(batch, f"{side}_source")[succeeded])
-        self.held_back += int((_numbers(batch, "origin_ns") < _numbers(batch, "start_ns")).sum())
+        self.held_back += int((numbers_in(batch, "origin_ns") < numbers_in(batch, "start_ns")).sum())
         groups = {name: self._codes(batch, name) for name in _GROUPS}
         outcomes = {name: (status == name).astype(np.float64) for name in ("succeeded", "failed")}
-        self.every.add(sent | ~sent, **groups, **outcomes, **{name: _numbers(batch, name) for name in _OF_EVERY})
+        self.every.add(sent | ~sent, **groups, **outcomes, **{name: numbers_in(batch, name) for name in _OF_EVERY})
         own = (*_TOKENS, "shared_tokens", "call", "start_ns", "last_ns", "end_ns")
-        self.succeeded.add(succeeded, **groups, **{name: _numbers(batch, name) for name in own})
+        self.succeeded.add(succeeded, **groups, **{name: numbers_in(batch, name) for name in own})
         events = self._add_timings(batch, succeeded)
         kinds = _values(batch, "kind")
         cut = (status == "cancelled") & (kinds == DEADLINE)
@@ -85,15 +85,15 @@ class Samples:
                 for kind, message in zip(kinds[status == outcome], messages[status == outcome], strict=True):
                     entry = tally.setdefault(kind or "unknown", {"count": 0, "example": None})
                     entry.update(count=entry["count"] + 1, example=entry["example"] or message)
-            tokens = _numbers(batch, "output_tokens")
+            tokens = numbers_in(batch, "output_tokens")
             delivered = np.where(np.isnan(tokens) & (events == 0), 0.0, tokens)
             self.cut.add(cut, output_tokens=delivered)
 
     def _add_arrivals(self, batch: pa.RecordBatch, status: NDArray[Any], counted: Mask) -> None:
         """A reply's tokens are spread evenly over its events."""
         stamps, offsets = _flat(batch, "event_ns")
-        events, ends = np.diff(offsets), _numbers(batch, "end_ns")
-        tokens = np.nan_to_num(_numbers(batch, "output_tokens")) * counted
+        events, ends = np.diff(offsets), numbers_in(batch, "end_ns")
+        tokens = np.nan_to_num(numbers_in(batch, "output_tokens")) * counted
         self.tokens_in_time.add(stamps, np.repeat(tokens / np.maximum(events, 1), events))
         ended = ~np.isnan(ends)
         whole = ended & (events == 0)
@@ -114,14 +114,14 @@ class Samples:
         streamed = events > 0
         first, last = np.full((2, len(events)), np.nan)
         first[streamed], last[streamed] = stamps[offsets[:-1][streamed]], stamps[offsets[1:][streamed] - 1]
-        origin = _numbers(batch, "origin_ns")
-        visible = _numbers(batch, "output_tokens") - np.nan_to_num(_numbers(batch, "hidden_tokens"))
-        first_error = _numbers(batch, "first_error_ns")
+        origin = numbers_in(batch, "origin_ns")
+        visible = numbers_in(batch, "output_tokens") - np.nan_to_num(numbers_in(batch, "hidden_tokens"))
+        first_error = numbers_in(batch, "first_error_ns")
         self.succeeded.add(
             succeeded,
             ttft=first - origin,
-            ttfa=np.where(streamed, _numbers(batch, "first_answer_ns") - origin, np.nan),
-            e2e=_numbers(batch, "last_ns") - origin,
+            ttfa=np.where(streamed, numbers_in(batch, "first_answer_ns") - origin, np.nan),
+            e2e=numbers_in(batch, "last_ns") - origin,
             tpot=(last - first) / np.where((events > 1) & (visible > 1), visible - 1, np.nan),
             first_error=first_error,
             first_ns=first,
@@ -160,7 +160,7 @@ def _values(batch: pa.RecordBatch, name: str) -> NDArray[Any]:
     return np.asarray(batch[name].to_numpy(zero_copy_only=False))
 
 
-def _numbers(batch: pa.RecordBatch, name: str) -> Floats:
+def numbers_in(batch: pa.RecordBatch, name: str) -> Floats:
     return _values(batch, name).astype(np.float64)
 
 
