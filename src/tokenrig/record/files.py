@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+import msgspec
+
 from tokenrig.record.model import WARMUP
 
 MANIFEST = "manifest.json"
@@ -54,6 +56,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def replace_file(path: Path, content: bytes) -> None:
     with replacing(path) as file:
         file.write(content)
+
+
+def indented_json(value: object) -> bytes:
+    # msgspec writes null for NaN and infinity, so the file is strict JSON.
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
 
 
 def hold_lock(descriptor: int) -> None:

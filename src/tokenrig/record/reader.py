@@ -89,8 +89,7 @@ class StoredRun:
             return read_lines(path, ServerPage)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        # msgspec writes null for NaN and infinity, so the file is strict JSON.
-        files.replace_file(self.path / files.SUMMARY, msgspec.json.format(msgspec.json.encode(summary)) + b"\n")
+        files.replace_file(self.path / files.SUMMARY, files.indented_json(summary))
 
 
 def seal(path: str | os.PathLike[str]) -> None:

@@ -21,10 +21,6 @@ _RESERVE_BYTES = 256 * 1024
 _KEPT_FOR_MANIFEST_BYTES = 32 * 1024
 
 
-def _encoded(manifest: Manifest) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(manifest)) + b"\n"
-
-
 class RunWriter:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -69,7 +65,7 @@ class RunWriter:
         return True
 
     def write_manifest(self, manifest: Manifest) -> None:
-        files.replace_file(self.path / files.MANIFEST, _encoded(manifest))
+        files.replace_file(self.path / files.MANIFEST, files.indented_json(manifest))
 
     def write_last_manifest(self, manifest: Manifest) -> None:
         """On a full disk it is written over the reserve: room that was freed would go to whatever fills the disk."""
@@ -78,7 +74,7 @@ class RunWriter:
         except OSError:
             reserve = self.path / files.RESERVE
             with reserve.open("r+b") as file:
-                file.write(_encoded(manifest))
+                file.write(files.indented_json(manifest))
                 file.truncate()
             reserve.replace(self.path / files.MANIFEST)
 
