@@ -62,7 +62,7 @@ def disturb(lab, what, act, code):
     run.wait()
     assert run.code == code, run.output
     ended_s, exited_s = (run.out / "manifest.json").stat().st_mtime - wall, time.monotonic() - began
-    wait_until(lambda: not lab.leftovers(), 120)
+    wait_until(lambda: not lab.leftovers())
     print(
         f"{what}: ended in {ended_s:.1f} s, exit {code} at {exited_s:.1f} s, "
         f"nodes clean by {time.monotonic() - began:.1f} s"

@@ -107,15 +107,18 @@ class Lab:
             totals[name] += round(float(value))
         return Counter({name: totals[name] for name in ("request_success", "prompt_tokens", "generation_tokens")})
 
-    def leftovers(self):
-        """Our folders and processes on the nodes."""
-        found = list((self.root / "nodes").glob("tokenrig-*"))
+    def processes(self, pattern):
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
-                line = " ".join(process.cmdline())
-                if re.search(r"tokenrig\.load\.|ray::Agent|tokenrig-node-", line):
-                    found.append(line)
-        return found
+                if re.search(pattern, " ".join(process.cmdline())):
+                    yield process
+
+    def leftovers(self):
+        """Our folders and processes on the nodes."""
+        return [
+            *(self.root / "nodes").glob("tokenrig-*"),
+            *self.processes(r"tokenrig\.load\.|ray::Agent|tokenrig-node-"),
+        ]
 
 
 def trace_flags(folder, rows):

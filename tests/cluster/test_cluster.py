@@ -1,6 +1,7 @@
 """A real Ray cluster. benchmarks/cluster.py is the larger form, with timings."""
 
 import json
+import os
 from statistics import median
 
 import pytest
@@ -59,9 +60,9 @@ def test_a_server_on_loopback_is_refused(lab):
     assert "node 10.77.0.2: 127.0.0.1 is a loopback address" in run.output
 
 
-def test_a_killed_driver_leaves_nothing_on_the_nodes(lab):
+def test_workers_have_normal_priority_and_go_with_a_killed_driver(lab):
     run = lab.start_loading("--concurrency", 4)
-    assert lab.leftovers()
+    assert [worker.nice() for worker in lab.processes("tokenrig.load.worker")] == [os.nice(0)] * 2
     run.process.kill()
     run.wait()
     wait_until(lambda: not lab.leftovers())

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ipaddress
+import os
 import socket
 import subprocess
 import tempfile
@@ -97,8 +98,8 @@ class Agent:
         """Waits for news, but never for long, so that an answer also shows that the node is alive."""
         if self._dead_man:
             self._dead_man.cancel()
-        # A node that is cut off must not go on loading the server.
-        self._dead_man = asyncio.get_running_loop().call_later(_ABANDONED_AFTER_S, self._dismiss)
+        # A node that is cut off must not go on loading the server. The workers and the files go with this process.
+        self._dead_man = asyncio.get_running_loop().call_later(_ABANDONED_AFTER_S, os._exit, 0)
         answer_at = time.monotonic() + _HEARTBEAT_S
         while True:
             before, up = self._taken, self._gather()
@@ -117,7 +118,3 @@ class Agent:
                 deaths.append(Gone(number, self._workers.pop(number).death().how))
         self._taken, releases = self._stock.news()
         return Up(self._stage, data, deaths, self._taken, releases)
-
-    def _dismiss(self) -> None:
-        for worker in self._workers.values():
-            worker.channel.sock.shutdown(socket.SHUT_RDWR)

@@ -24,6 +24,9 @@ from tokenrig.load.cluster.protocol import Begin, Brief, Down, Hire, Machine, Re
 from tokenrig.record.model import NodeClock
 from tokenrig.version import __version__
 
+# Ray starts actors at nice 15. Workers would inherit that, and lose their cores to anything else that runs.
+_NORMAL_PRIORITY = {"env_vars": {"RAY_worker_niceness": "0"}}
+
 
 def _installed_version() -> Callable[[], str | None]:
     # Ray sends a nested function whole, so this one also runs where tokenrig is missing.
@@ -138,7 +141,7 @@ class Bridge:
 
 def _join(address: str) -> None:
     try:
-        ray.init(address, log_to_driver=False, logging_level="ERROR")
+        ray.init(address, log_to_driver=False, logging_level="ERROR", runtime_env=_NORMAL_PRIORITY)
     except Exception as error:  # Ray raises many kinds; a version mismatch is a RuntimeError.
         cause = " ".join(str(error).split())[:400]
         raise TokenrigError(
