@@ -54,6 +54,15 @@ def test_two_nodes_with_different_clocks_and_disks_do_what_one_machine_does(lab)
     wait_until(lambda: not lab.leftovers())
 
 
+def test_the_gate_sends_its_cases_from_the_cluster(lab):
+    load = {"concurrency": 2, "requests": 4, "workers": 2}
+    (suite := lab.files / "suite.json").write_text(json.dumps({"target": {"url": lab.url}, "load": load}))
+    gate = lab.start(suite, "--ray", lab.ray, "--set", "workload.output_tokens=4", command="gate").wait(150)
+    assert gate.code == 3, gate.output  # there is no baseline
+    manifests = [json.loads(path.read_text()) for path in gate.out.rglob("manifest.json")]
+    assert {len(manifest["client"]["nodes"]) for manifest in manifests} == {2}
+
+
 def test_a_server_on_loopback_is_refused(lab):
     run = lab.start("--sim", "--ray", lab.ray).wait(120)
     assert run.code == 2

@@ -16,6 +16,11 @@ def test_only_an_existing_clusters_address_is_accepted(address):
         read_plan({"load": {"ray": address}})
 
 
+def test_source_addresses_are_refused_beside_a_cluster():
+    with pytest.raises(TokenrigError, match="source addresses"):
+        read_plan({"target": {"source_addresses": ["127.0.0.2"]}, "load": {"ray": "auto"}})
+
+
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(TokenrigError, match=r"pip install .*\[ray\]"):

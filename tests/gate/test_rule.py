@@ -4,10 +4,10 @@ from support.gate_noise import HEAVY_TAILS, by_day, noisy_trials, normal
 
 from tokenrig.errors import TokenrigError
 from tokenrig.gate.backtest import Trial, replay, settle
-from tokenrig.gate.rule import DEFAULT_METRICS, judge, metric_named
+from tokenrig.gate.rule import judge, metric_named
 from tokenrig.gate.trend import change_points, drift
 
-RATE, TTFT, TPOT = DEFAULT_METRICS
+RATE, TTFT, TPOT = map(metric_named, ("output_tokens_per_s", "ttft.p50", "tpot.p50"))
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,7 @@ def _shard(text: str) -> tuple[int, int]:
     "--mode", "modes", multiple=True, type=click.Choice(["e2e", "ctx_only", "gen_only"]), help="Default: all."
 )
 @click.option("--model-map", multiple=True, metavar="ALIAS=PATH|FILE", help="Where a perf-sanity file's models are.")
+@click.option("--ray", metavar="ADDRESS", help="Send the load from this Ray cluster: auto, or HOST:PORT.")
 @click.option("--sim", is_flag=True, help="Put the simulator in place of every case's server.")
 @click.option("--scale", type=float, default=1.0, metavar="F", help="Multiply lengths, concurrency and requests by F.")
 @click.option("--out", metavar="DIR", help="A folder, s3://... or gs://... Default: runs/gate-DATE-TIME.")
@@ -85,6 +86,8 @@ def command(suites: tuple[Path, ...], listing: bool, settings: tuple[str, ...], 
             raise TokenrigError("--out: expected a folder, s3://BUCKET/PREFIX or gs://BUCKET/PREFIX")
         flags["out"] = _path(out)
     assert _SET.gather
+    if ray := flags.pop("ray"):
+        settings += (f"load.ray={ray}",)
     options = Options(overrides=_SET.gather("--set", settings), **flags)
     cases = load_cases(suites, options, NotesView().note)
     if listing:

@@ -74,9 +74,6 @@ def metric_named(name: str, tolerance: float = DEFAULT_TOLERANCE) -> Metric:
     return Metric(name, False, tolerance, floor)
 
 
-DEFAULT_METRICS = tuple(map(metric_named, ("output_tokens_per_s", "ttft.p50", "tpot.p50")))
-
-
 def judge(metric: Metric, history: Sequence[float], runs: Sequence[float], may_rerun: bool) -> Judgement:
     """`history` has one value for each earlier sound run, oldest first; `runs` are the candidate's so far."""
     value = median(runs)

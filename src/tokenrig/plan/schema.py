@@ -87,6 +87,12 @@ class Plan(Section):
         return self
 
     @model_validator(mode="after")
+    def _addresses_are_of_one_machine(self) -> Self:
+        if self.load.ray and self.target.source_addresses:
+            raise ValueError("source addresses belong to one machine, so they cannot be used with --ray; remove one")
+        return self
+
+    @model_validator(mode="after")
     def _every_key_works(self) -> Self:
         refuse_idle_keys(self.workload, self.target.api)
         return self
