@@ -88,8 +88,8 @@ def after(seconds):
 
 
 def read_head(file):
-    line = file.readline().decode().strip()
-    pairs = (text.decode().partition(":") for text in iter(lambda: file.readline().strip(), b""))
+    line = file.readline().decode("latin-1").strip()
+    pairs = (text.decode("latin-1").partition(":") for text in iter(lambda: file.readline().strip(), b""))
     return line, {name.lower(): value.strip() for name, _, value in pairs}
 
 
