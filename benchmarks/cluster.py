@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from pathlib import Path
 from statistics import median
 
 sys.path[0:1] = [str(Path(__file__).resolve().parents[1] / "tests")]
@@ -62,7 +63,8 @@ def disturb(lab, what, act, code):
     run.wait()
     assert run.code == code, run.output
     ended_s, exited_s = (run.out / "manifest.json").stat().st_mtime - wall, time.monotonic() - began
-    wait_until(lambda: not lab.leftovers())
+    # A node that was killed cannot remove its own scratch folder.
+    wait_until(lambda: not [left for left in lab.leftovers() if not ("killed" in what and isinstance(left, Path))])
     print(
         f"{what}: ended in {ended_s:.1f} s, exit {code} at {exited_s:.1f} s, "
         f"nodes clean by {time.monotonic() - began:.1f} s"

@@ -28,9 +28,13 @@ _SHORTEST_SLEEP_NS = 20_000
 _REPORT_NS = 200_000_000
 # Small batches keep each pause short, here and in a coordinator that shares our core.
 _REPORT_RECORDS = 48
+# Each report also has a fixed cost, so a full batch goes early only 25 ms after the last.
+_REPORT_EARLY_NS = _REPORT_NS - 25_000_000
+# Chores wait for a gap between sends until this many are put off, or for this long. Then they get a third of the time.
+_MOST_PUT_OFF = 1024
+_MOST_VISIT_DELAY_NS = 1_000_000_000
 # Past these backlogs, clearing them comes before sending. The lateness then shows, and memory stays bounded.
 _MOST_UNDECODED = 4096
-_MOST_VISIT_DELAY_NS = 1_000_000_000
 _MOST_UNREPORTED_BYTES = 128 << 20
 _LOOK_NS_PER_CALL = 200_000
 _CONNECT_PATIENCE_NS = 2_000_000_000
@@ -100,12 +104,15 @@ class StageLoop:
                 deadline = NEVER
                 traffic.pass_deadline()
 
-            slice_end = min(send_at, now + _POLL_NS // 2)
+            if len(traffic.ended) > _MOST_PUT_OFF or now - traffic.next_visit_ns > _MOST_VISIT_DELAY_NS:
+                slice_end = now + max(_POLL_NS, now - polled) // 2
+            else:
+                slice_end = min(send_at, now + _POLL_NS // 2)
             busy = True
-            while busy and (now < slice_end or now - traffic.next_visit_ns > _MOST_VISIT_DELAY_NS):
+            while busy and now < slice_end:
                 busy = self._do_a_chore(now)
                 now = now_ns()
-            if now >= report_at or len(traffic.records) >= _REPORT_RECORDS:
+            if now >= report_at or (len(traffic.records) >= _REPORT_RECORDS and now >= report_at - _REPORT_EARLY_NS):
                 self._report(channel, done=False)
                 now = now_ns()
                 report_at = now + _REPORT_NS

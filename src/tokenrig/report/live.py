@@ -72,7 +72,8 @@ class PlainView:
                 parts.append(f"{name} p50 {latency(median)}")
         if not summary["valid"]:
             parts.append("INVALID")
-        title = f"stage {(self._stage or 0) + 1} {'done' if summary['complete'] else 'cut short'} ({load_label(summary['load'])})"
+        ending = "done" if summary["complete"] else "cut short"
+        title = f"stage {(self._stage or 0) + 1} {ending} ({load_label(summary['load'])})"
         self._stage = None
         trouble = requests["failed"] or not summary["valid"]
         self._line(f"{title}: {', '.join(parts)}", "bad" if trouble else None)
