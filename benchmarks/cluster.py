@@ -9,7 +9,6 @@ import signal
 import sys
 import time
 from pathlib import Path
-from pathlib import Path
 from statistics import median
 
 sys.path[0:1] = [str(Path(__file__).resolve().parents[1] / "tests")]
