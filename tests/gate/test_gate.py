@@ -106,6 +106,28 @@ def test_hard_rules_fail_their_own_case_only_and_record_nothing(gate, tmp_path):
     assert len(os.listdir(tmp_path / "out0/deployments")) == 2
 
 
+def test_a_missing_or_corrupted_transfer_fails_its_case_and_records_nothing(gate, tmp_path):
+    def pair(fault):
+        roles = {"prefill": {"options": {"faults": {fault: 1}}}, "decode": {"count": 1}}
+        return {"deployment": roles | {"options": {"transfer": "socket"}}}
+
+    cases = {"missing": pair("skip_transfer"), "corrupted": pair("corrupt_transfer")}
+    result = gate(write_suite(tmp_path, cases), record=True)
+    missing, corrupted = result.cases
+    assert (result.verdict.exit_code, missing.outcome, corrupted.outcome) == (1, "failed", "failed")
+    assert "No KV cache was transferred" in missing.reason
+    assert "The output check failed" in corrupted.reason
+    assert not recorded(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["worker_died", "stall"])
+def test_xfail_does_not_cover_a_fault_of_the_client(gate, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(summary, "distortions", lambda *_: [Finding(kind, "It broke.", "")])
+    (tmp_path / "waives.txt").write_text("a XFAIL\n")
+    result = gate(write_suite(tmp_path, {"a": {}}), waives=[tmp_path / "waives.txt"])
+    assert (result.verdict.exit_code, result.cases[0].outcome) == (3, "inconclusive")
+
+
 def test_a_crashed_deployment_starts_again_and_one_that_cannot_start_stops_nothing(gate, tmp_path, monkeypatch):
     serve = f'echo $$ > {tmp_path}/pid; exec {sys.executable} -m tokenrig sim --port "$0"'
     shared = {"deployment": {"engine": "command", "command": ["sh", "-c", serve, "{port}"]}}
@@ -137,6 +159,7 @@ def test_against_a_baseline_with_waivers(gate, tmp_path, start_sim):
     assert [case.outcome for case in result.cases] == ["regressed", "skipped", "xfailed"]
     assert {each.metric: each.verdict for each in result.cases[0].metrics}["tpot.p50"] == "regressed"
     assert [note.kind for note in result.waivers] == ["stale"]
+    assert all(Path(case.runs[-1]).name == "b" for case in result.cases[::2])
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])

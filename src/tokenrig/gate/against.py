@@ -40,13 +40,15 @@ def judge_against(case: Case, folder: Path, view: View) -> CaseResult:
         signal.raise_signal(verdict["exit_code"] - 128)
     runs = compared.runs()
     old, new = ([run for label, run in runs if label.startswith(side)] for side in "AB")
-    result.runs = [str(run.path) for run in (*new, *old)]
+    result.runs = [str(run.path) for run in (*old, *new)]  # the last one is shown to the user
     result.reason = f"{verdict['text']} (A is the baseline, B the candidate.)"
     if broken := next(filter(None, (broken_rule(case, run.summary) for run in new)), None):
         result.reason = broken
         return result
     if verdict["exit_code"] != 2 and (verdict["exit_code"] != FAILED or found["verdict"] == "worse"):
         result.outcome = "inconclusive" if verdict["exit_code"] == NO_ANSWER else _VERDICTS[found["verdict"]]
+    if result.outcome == "inconclusive" and not all(run.summary["complete"] for _, run in runs):
+        return result  # the client broke down, so no metric was judged
     if old and new:
         result.option_changes = changes.option_changes(
             *(changes.server_options(side[0].manifest) for side in (old, new))

@@ -8,6 +8,7 @@ from tokenrig.analysis.verdict import FAILED
 from tokenrig.gate.cases import Case
 from tokenrig.gate.rule import Metric, metric_named
 from tokenrig.plan.checks import parse_check
+from tokenrig.plan.target import APIS_WITHOUT_TEXT
 
 Figures = dict[str, Any]
 
@@ -25,7 +26,7 @@ def metrics_of(case: Case, stage: Figures) -> Sequence[Metric]:
     if case.metrics:
         return case.metrics
     target, asked = case.plan.target, stage["requested_output_tokens"]
-    if target.api in ("embeddings", "rerank"):
+    if target.api in APIS_WITHOUT_TEXT:
         names = ["requests_per_s", "e2e.p50"]
     elif not target.stream:
         names = ["output_tokens_per_s", "e2e.p50"]

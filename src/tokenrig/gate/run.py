@@ -128,7 +128,9 @@ def _hold(case: Case, bench: Bench, place: Path) -> folder.Done:
 def _waived(result: CaseResult, waiver: Waiver | None) -> CaseResult:
     if waiver:
         result.waiver = f"{waiver.reason} ({waiver.where})" if waiver.reason else waiver.where
-        if result.outcome in ("failed", "regressed", "inconclusive"):
+        # Any other inconclusive case was never judged, as when the client broke down, so it stays without an answer.
+        is_noisy = result.outcome == "inconclusive" and any(each.verdict == "inconclusive" for each in result.metrics)
+        if is_noisy or result.outcome in ("failed", "regressed"):
             result.outcome = "xfailed"
     return result
 

@@ -3,9 +3,7 @@
 from tokenrig.gate.render import words
 from tokenrig.gate.results import CaseResult, GateResult
 from tokenrig.report.figures import SIMULATED
-from tokenrig.report.text import clean, styled, wrapped
-
-WIDTH = 100
+from tokenrig.report.text import WIDTH, clean, paragraph, styled, wrapped
 
 _INDENT = "  "
 _STYLES = {
@@ -17,12 +15,12 @@ _STYLES = {
 
 def terminal_report(result: GateResult) -> str:
     commit = f" at {result.commit[:12]}" if result.commit else ""
-    heading = _paragraph(f"Gate {result.suite}{commit}", "bold")
+    heading = paragraph(f"Gate {result.suite}{commit}", "bold")
     if result.simulated:
-        heading += _paragraph(f"SIMULATED: {SIMULATED}", "warn")
+        heading += paragraph(f"SIMULATED: {SIMULATED}", "warn")
     notes = [line for note in result.waivers for line in wrapped(words.waiver_line(note), WIDTH, "", _INDENT)]
     style = {0: "good", 1: "bad"}.get(result.verdict.exit_code, "warn")
-    ending = _paragraph(words.tally(result.cases), None) + _paragraph(result.verdict.text, style)
+    ending = paragraph(words.tally(result.cases)) + paragraph(result.verdict.text, style)
     blocks = [heading, *(_titled(case) for case in result.cases), notes, ending]
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
@@ -30,10 +28,6 @@ def terminal_report(result: GateResult) -> str:
 def plain_details(case: CaseResult) -> str:
     """All but the case's name and outcome, without colour."""
     return "\n".join(line for line, _ in _details(case))
-
-
-def _paragraph(text: str, style: str | None) -> list[str]:
-    return [styled(line, style) for line in wrapped(text, WIDTH)]
 
 
 def _titled(case: CaseResult) -> list[str]:
