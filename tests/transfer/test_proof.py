@@ -79,6 +79,12 @@ def test_a_vllm_connector_without_counters_is_proven_but_not_measured(transfer_o
     assert (transfer["proven"], transfer["transfers"], transfer["share"]) == (True, None, None)
 
 
+@pytest.mark.parametrize("name", ["nixl_num_failed_transfers", "mooncake_num_failed_recvs"])
+def test_failures_are_counted_with_either_vllm_connector(transfer_of, name):
+    transfer = transfer_of(lambda _, n: f"vllm:external_prefix_cache_hits_total {16 * n}\nvllm:{name}_total {n}")
+    assert transfer["failed"] == 3
+
+
 def test_the_output_check_waits_for_reasoning_and_finds_forbidden_text(scripted, measure):
     bodies = []
 

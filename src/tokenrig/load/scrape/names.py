@@ -37,7 +37,8 @@ _NAMES = {
         "preemptions": "num_preemptions",
         **_histograms(transfer_time="nixl_xfer_time_seconds"),
         "transfer_bytes": "nixl_bytes_transferred_sum",
-        "failed_transfers": "nixl_num_failed_transfers",
+        # Mooncake's other series count the sender's writes, which are not one for each request.
+        "failed_transfers": "nixl_num_failed_transfers|mooncake_num_failed_recvs",
         "received_tokens": "external_prefix_cache_hits",
     },
     "sglang": {
