@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenrig.gate.backtest import Trial, daily_trials, replay, settle
 from tokenrig.gate.daily import read_days
-from tokenrig.gate.rule import DEFAULT_MOST_RUNS, MIN_BASELINE_RUNS, Metric
+from tokenrig.gate.rule import DEFAULT_MAX_RUNS, MIN_BASELINE_RUNS, Metric
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from support.gate_noise import HEAVY_TAILS, by_day, noisy_trials, normal
@@ -17,7 +17,7 @@ SERIES = 50
 
 
 def row(label: str, trials: list[Trial], slowdown: float = 0.1, metric: Metric = THROUGHPUT) -> None:
-    r = replay(metric, trials, slowdown, DEFAULT_MOST_RUNS).rates()
+    r = replay(metric, trials, slowdown, DEFAULT_MAX_RUNS).rates()
     print(
         f"| {label} | {r['false_alarm_rate']:.2%} | {r['inconclusive_rate']:.1%} | {r['mean_runs']:.2f} "
         f"| {r['detection_rate']:.1%} | {r['miss_rate']:.1%} |"

@@ -80,10 +80,10 @@ def test_failures_are_never_hidden(command, sides, verdict):
         ("compare a a --tolerance 5", "--tolerance"),
         ("compare a a --out a/0", "already holds a run"),
         ("report a/0 --export x.xlsx", "suffix"),
-        ("report a/0 --stages x.md", "suffix"),
+        ("report a/0 --export-stages x.md", "suffix"),
         ("report a/0 --export no/x.csv", "no folder"),
         ("report a/0 --export a/0/requests.parquet", "own records"),
-        ("report a/0 --export x.csv --stages x.csv", "same file"),
+        ("report a/0 --export x.csv --export-stages x.csv", "same file"),
         ("report a/0 missing --export x.csv", "nothing was exported"),
     ],
 )
@@ -98,7 +98,7 @@ def test_bad_input_is_refused_and_leaves_nothing(command, arguments, words):
 def test_every_table_has_the_same_rows(command):
     runs("a", [50], [request(status="failed", kind="http_500", message=HOSTILE)])
     exports = [word for suffix in ("csv", "jsonl", "parquet") for word in ("--export", f"r.{suffix}")]
-    assert command("report", "a/0", *exports, "--stages", "s.csv")[0] == 0
+    assert command("report", "a/0", *exports, "--export-stages", "s.csv")[0] == 0
     rows = pyarrow.parquet.read_table("r.parquet").to_pylist()
     assert rows == [json.loads(line) for line in Path("r.jsonl").read_text().splitlines()]
     assert [(row["ttft_ms"], row["tpot_ms"], row["e2e_ms"]) for row in rows] == [(50, 10, 90)] * 10 + [(None,) * 3]

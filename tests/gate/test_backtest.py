@@ -43,7 +43,7 @@ def test_a_day_has_only_its_own_reruns(table):
     result = backtest(file, "--json")
     assert (result["trials"], result["false_alarm_rate"], result["mean_runs"]) == (10, 0.1, 1.2)
     assert (result["detection_rate"], result["too_short"]) == (1, ["b"])
-    assert backtest(file, "--json", "--most-runs", 1)["false_alarm_rate"] == 0.2
+    assert backtest(file, "--json", "--max-runs", 1)["false_alarm_rate"] == 0.2
     assert backtest(file, "--json", "--tolerance", "25%")["false_alarm_rate"] == 0
     times = backtest(file, "--json", "--lower-is-better")
     assert (times["false_alarm_rate"], times["detection_rate"]) == (0, 0.9)

@@ -30,7 +30,7 @@ def cases_of(folder, cases, **flags):
         (SIM | {"gate": {"tolerance": 5}}, "", "percentage"),
         (SIM | {"gate": {"metrics": ["ttft"]}}, "", "cannot gate on 'ttft'"),
         (SIM | {"workload": {"data": "absent.jsonl"}}, "", "absent.jsonl"),
-        (SIM, "--set gate.most_runs=0", "gate.most_runs"),
+        (SIM, "--set gate.max_runs=0", "gate.max_runs"),
         (SIM, "--record", "--history"),
         (SIM, "--history suite.json", "suite.json"),
         (SIM, "--history out/h.db --record --out out", "outside --out"),

@@ -76,7 +76,7 @@ def test_keys_go_only_to_their_own_origin_and_into_no_file(exporter, measure):
     server = exporter({"/metrics": "[]", "/prometheus/metrics": own}.get)
     gpus = exporter(lambda path: 'DCGM_FI_DEV_POWER_USAGE{gpu="0"} 250\n')
     dcgm = gpus.url.replace("//", "//me:hunter2@") + "?token=opensesame"
-    run = measure(server.url, target={"api_key": KEY}, server_metrics={"dcgm": dcgm})
+    run = measure(server.url, target={"api_key": KEY}, server_metrics={"dcgm_urls": dcgm})
     assert (stage(run)["server"]["engine"], stage(run)["server"]["gpus"]) == ("trtllm", 1)
     assert all(KEY in headers["authorization"] for _, headers in server.asked)
     assert {(path, headers["authorization"][:5]) for path, headers in gpus.asked} == {
@@ -86,7 +86,7 @@ def test_keys_go_only_to_their_own_origin_and_into_no_file(exporter, measure):
     assert not [secret for secret in (KEY, "hunter2", "opensesame") if secret.encode() in stored]
 
 
-@pytest.mark.parametrize("key", ["urls", "dcgm", "prometheus"])
+@pytest.mark.parametrize("key", ["urls", "dcgm_urls", "prometheus"])
 @pytest.mark.parametrize("page", ["closed", None, "<html>", "x" * (9 << 20)], ids=["closed", "404", "html", "huge"])
 def test_a_given_url_that_does_not_work_is_refused_before_the_load(scripted, exporter, measure, key, page):
     server = scripted()

@@ -123,7 +123,7 @@ def test_positions_divide_the_text_after_the_prefix():
 
 
 @pytest.mark.parametrize(
-    ("keys", "distinct"), [({"prefix_tokens": 20, "prefix_groups": 2}, 2), ({"context_tokens": 9}, 1)]
+    ("keys", "distinct"), [({"prefix_tokens": 20, "prefix_groups": 2}, 2), ({"conversation_prefix_tokens": 9}, 1)]
 )
 def test_a_run_sends_shared_media_for_each_group_and_new_media_for_each_request(scripted, measure, keys, distinct):
     server = scripted(lambda call: call.send(STREAM_HEAD + chunk(event("a")) + STREAM_END))

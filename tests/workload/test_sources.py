@@ -139,7 +139,7 @@ def test_lengths_and_ids_are_exact(tokenizer, own, tmp_path):
         (tmp_path / "t").write_text(own, encoding="utf-16", newline="\r\n")
         writer = pickle.loads(pickle.dumps(choose_writer(Workload(text_file=tmp_path / "t"), tokenizer, writer)))
     assert writer.method == "exact"
-    made = source("completions", added=1, prefix_tokens=3000, context_tokens=7, input_tokens="uniform:1,90")
+    made = source("completions", added=1, prefix_tokens=3000, conversation_prefix_tokens=7, input_tokens="uniform:1,90")
     for call in firsts(made, 20):
         ids = tokenizer.encode(" ".join(message["content"] for message in write_messages(call, writer, {})))
         assert (ids, len(ids) + 1) == (write_ids(call, writer), call.input_tokens)

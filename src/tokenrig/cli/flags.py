@@ -166,7 +166,7 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
         Flag("--server-metrics/--no-server-metrics", "server_metrics.enabled", "Default: scrape them, if it has any."),
         Flag("--metrics-url URL", "server_metrics.urls", "Default: the server's /metrics. Repeatable.", _listed),
         Flag("--expect-transfer", "server_metrics.expect_transfer", "Fail unless those workers moved KV caches."),
-        Flag("--dcgm-url URL", "server_metrics.dcgm", "A DCGM exporter, for GPU power. Repeatable.", _listed),
+        Flag("--dcgm-url URL", "server_metrics.dcgm_urls", "A DCGM exporter, for GPU power. Repeatable.", _listed),
         Flag("--prometheus-url URL", "server_metrics.prometheus.url", "Query this Prometheus instead of scraping."),
     ),
     "Requests": (

@@ -32,11 +32,11 @@ def _share(ctx: click.Context, option: click.Parameter, text: str) -> float:
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--slowdown", default="10%", callback=_share, metavar="N%", help="The one to put in. Default: 10%.")
 @click.option("--tolerance", default="5%", callback=_share, metavar="N%", help="The gate's. Default: 5%.")
-@click.option("--most-runs", type=click.IntRange(1, 100), metavar="N", help="Of a suspect case. Default: 6.")
+@click.option("--max-runs", type=click.IntRange(1, 100), metavar="N", help="Of a suspect case. Default: 6.")
 @click.option("--lower-is-better", is_flag=True, help="The CSV's values are times, not throughputs.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 def command(
-    file: Path, slowdown: float, tolerance: float, most_runs: int | None, lower_is_better: bool, as_json: bool
+    file: Path, slowdown: float, tolerance: float, max_runs: int | None, lower_is_better: bool, as_json: bool
 ) -> None:
     """Replay the gate's rule over past runs, to learn what it can see.
 
@@ -44,9 +44,9 @@ def command(
     and again with a slowdown put in.
     """
     from tokenrig.gate.backtest import backtest
-    from tokenrig.gate.rule import DEFAULT_MOST_RUNS
+    from tokenrig.gate.rule import DEFAULT_MAX_RUNS
 
-    result = backtest(file, slowdown, tolerance, most_runs or DEFAULT_MOST_RUNS, lower_is_better)
+    result = backtest(file, slowdown, tolerance, max_runs or DEFAULT_MAX_RUNS, lower_is_better)
     show(json.dumps(result, indent=2) if as_json else _report(result))
 
 

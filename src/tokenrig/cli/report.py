@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tokenrig.runner.result import Run
 
 _TABLES = (".csv", ".jsonl", ".parquet")
-_SUFFIXES = {"--export": (*_TABLES, ".md", ".html"), "--stages": _TABLES}
+_SUFFIXES = {"--export": (*_TABLES, ".md", ".html"), "--export-stages": _TABLES}
 
 
 @click.command("report")
@@ -29,7 +29,10 @@ _SUFFIXES = {"--export": (*_TABLES, ".md", ".html"), "--stages": _TABLES}
     help="Write .csv, .jsonl or .parquet (a row for each request), .md or .html. Repeatable.",
 )
 @click.option(
-    "--stages", multiple=True, metavar="FILE", help="Write .csv, .jsonl or .parquet (a row for each stage). Repeatable."
+    "--export-stages",
+    multiple=True,
+    metavar="FILE",
+    help="Write .csv, .jsonl or .parquet (a row for each stage). Repeatable.",
 )
 @click.option("--upload", metavar="URL", help="Upload RUN to s3://... or gs://..., resuming an earlier try.")
 def command(runs: tuple[str, ...], export: tuple[str, ...], stages: tuple[str, ...], upload: str | None) -> None:
@@ -46,7 +49,9 @@ def command(runs: tuple[str, ...], export: tuple[str, ...], stages: tuple[str, .
     if bucket and not (export or stages) and os.path.isfile((gate := Path(os.path.expanduser(runs[0]))) / "gate.json"):
         _upload(gate, bucket)
     wanted = [
-        (flag, _target(flag, name)) for flag, names in (("--export", export), ("--stages", stages)) for name in names
+        (flag, _target(flag, name))
+        for flag, names in (("--export", export), ("--export-stages", stages))
+        for name in names
     ]
     if len({os.path.realpath(path) for _, path in wanted}) < len(wanted):
         raise TokenrigError("two exports have the same file; give each its own")
@@ -128,4 +133,4 @@ def _export(flag: str, path: Path, results: list["Run | Comparison"]) -> None:
         write_page(path, runs, results[0].summary if is_comparison else None)
         return
     with files.replacing(path) as file:
-        (write_stages if flag == "--stages" else write_requests)(file, suffix, runs)
+        (write_stages if flag == "--export-stages" else write_requests)(file, suffix, runs)

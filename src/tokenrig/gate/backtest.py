@@ -56,24 +56,24 @@ class Tally:
         }
 
 
-def backtest(path: Path, slowdown: float, tolerance: float, most_runs: int, lower_is_better: bool) -> dict[str, Any]:
+def backtest(path: Path, slowdown: float, tolerance: float, max_runs: int, lower_is_better: bool) -> dict[str, Any]:
     """What `tokenrig history backtest --json` prints."""
     if _is_history(path):
         if lower_is_better:
             raise TokenrigError("--lower-is-better is for a CSV; a history knows each metric's direction: leave it out")
-        series, reruns = _history_series(path, tolerance, most_runs), _HISTORY_RERUNS
+        series, reruns = _history_series(path, tolerance, max_runs), _HISTORY_RERUNS
         needed = f"a baseline of more than {MIN_BASELINE_RUNS} runs; record more"
     else:
         metric = Metric("value", not lower_is_better, tolerance)
         series = [_Series(name, metric, daily_trials(days)) for name, days in read_days(path).items()]
         reruns, needed = _TABLE_RERUNS, f"more than {WARM_UP_DAYS} days, which serve as history; give a longer one"
-    tallies = [(each, replay(each.metric, each.trials, slowdown, most_runs)) for each in series]
+    tallies = [(each, replay(each.metric, each.trials, slowdown, max_runs)) for each in series]
     if not (judged := [(each, tally) for each, tally in tallies if tally.runs]):
         raise TokenrigError(f"{path}: no series has {needed}")
     return sum((tally for _, tally in judged), Tally()).rates() | {
         "slowdown": slowdown,
         "tolerance": tolerance,
-        "most_runs": most_runs,
+        "max_runs": max_runs,
         "reruns": reruns,
         "simulated": any(each.simulated for each, _ in judged),
         "too_short": [each.name for each, tally in tallies if not tally.runs],
@@ -89,13 +89,13 @@ def _is_history(path: Path) -> bool:
         raise TokenrigError(f"{path}: cannot read it ({error.strerror}); check the file") from None
 
 
-def _history_series(path: Path, tolerance: float, most_runs: int) -> list[_Series]:
+def _history_series(path: Path, tolerance: float, max_runs: int) -> list[_Series]:
     with History.open(path) as history:
         return [
             _Series(
                 f"{series.key.label} {name}",
                 metric_named(name, tolerance),
-                commit_trials(values_of(series.serving(), name), most_runs),
+                commit_trials(values_of(series.serving(), name), max_runs),
                 series.key.simulated,
             )
             for series in history.all_series()
@@ -111,10 +111,10 @@ def daily_trials(days: Sequence[Sequence[float]]) -> Iterator[Trial]:
         yield Trial(firsts[max(0, today - NOISE_RUNS) : today], days[today])
 
 
-def commit_trials(values: Sequence[float], most_runs: int) -> Iterator[Trial]:
+def commit_trials(values: Sequence[float], max_runs: int) -> Iterator[Trial]:
     """With one value for each commit, the next commits stand in for re-runs."""
     for now in range(MIN_BASELINE_RUNS, len(values)):
-        yield Trial(values[max(0, now - NOISE_RUNS) : now], values[now : now + most_runs])
+        yield Trial(values[max(0, now - NOISE_RUNS) : now], values[now : now + max_runs])
 
 
 def settle(metric: Metric, history: Sequence[float], runs: Sequence[float]) -> tuple[Judgement, int]:
@@ -125,12 +125,12 @@ def settle(metric: Metric, history: Sequence[float], runs: Sequence[float]) -> t
     return judgement, used
 
 
-def replay(metric: Metric, trials: Iterable[Trial], slowdown: float, most_runs: int) -> Tally:
+def replay(metric: Metric, trials: Iterable[Trial], slowdown: float, max_runs: int) -> Tally:
     factor = 1 - slowdown if metric.higher_is_better else 1 + slowdown
     tally = Tally()
     for history, runs in trials:
-        unchanged, used = settle(metric, history, runs[:most_runs])
-        slowed, _ = settle(metric, history, [run * factor for run in runs[:most_runs]])
+        unchanged, used = settle(metric, history, runs[:max_runs])
+        slowed, _ = settle(metric, history, [run * factor for run in runs[:max_runs]])
         tally.unchanged[unchanged.verdict] += 1
         tally.slowed[slowed.verdict] += 1
         tally.runs += used

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from tokenrig.compat.trtllm import convert, document
 from tokenrig.errors import TokenrigError
 from tokenrig.gate.options import Options
-from tokenrig.gate.rule import DEFAULT_MOST_RUNS, DEFAULT_TOLERANCE, Metric, metric_named
+from tokenrig.gate.rule import DEFAULT_MAX_RUNS, DEFAULT_TOLERANCE, Metric, metric_named
 from tokenrig.gate.stand_in import scale_down, simulate
 from tokenrig.plan import suite as suites
 from tokenrig.plan.explain import dotted, explain
@@ -37,7 +37,7 @@ class Case:
     plan: Plan
     metrics: tuple[Metric, ...]  # empty for the defaults, which depend on what the case can measure
     tolerance: float
-    most_runs: int
+    max_runs: int
     baseline: Plan | None = None  # for --against
 
     @property
@@ -162,12 +162,12 @@ def _case(written: suites.Case, suite: str, options: Options, note: Note) -> Cas
             note(f"The gate does not use a plan's `{key}`.")
     plan = plan.model_copy(update={"search": None, "out": None, "salt": None})
     section = _section(written, options)
-    if options.against and (section.metrics or section.most_runs):
-        note("--against judges as `tokenrig compare` does, so gate.metrics and gate.most_runs are not used.")
+    if options.against and (section.metrics or section.max_runs):
+        note("--against judges as `tokenrig compare` does, so gate.metrics and gate.max_runs are not used.")
     tolerance = section.tolerance or DEFAULT_TOLERANCE
     metrics = (metric_named(_spelled(name), own or tolerance) for name, own in (section.metrics or {}).items())
-    most_runs = section.most_runs or DEFAULT_MOST_RUNS
-    return Case(written.name, written.ids, suite, plan, tuple(dict.fromkeys(metrics)), tolerance, most_runs)
+    max_runs = section.max_runs or DEFAULT_MAX_RUNS
+    return Case(written.name, written.ids, suite, plan, tuple(dict.fromkeys(metrics)), tolerance, max_runs)
 
 
 def _section(written: suites.Case, options: Options) -> GateSection:

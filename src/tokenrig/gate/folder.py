@@ -75,7 +75,7 @@ def fingerprint(case: Case, options: Options) -> str:
     """Of all that a saved result depends on."""
     plans = [plan and public_plan(plan) for plan in (case.plan, case.baseline)]
     history = options.history and os.path.abspath(options.history)
-    parts = [plans, case.metrics, case.tolerance, case.most_runs, history, options.record, options.commit]
+    parts = [plans, case.metrics, case.tolerance, case.max_runs, history, options.record, options.commit]
     return _digest(json.dumps(parts, sort_keys=True, default=repr))
 
 

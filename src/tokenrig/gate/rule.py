@@ -13,7 +13,7 @@ from tokenrig.plan.checks import parse_check
 Verdict = Literal["pass", "regressed", "improved", "inconclusive", "rerun", "no_baseline"]
 
 MIN_BASELINE_RUNS = 5
-DEFAULT_MOST_RUNS = 6
+DEFAULT_MAX_RUNS = 6
 DEFAULT_TOLERANCE = 0.05
 LEVEL_RUNS = 20
 NOISE_RUNS = 50

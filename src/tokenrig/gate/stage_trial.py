@@ -34,13 +34,13 @@ class StageTrial:
     def is_settled(self) -> bool:
         return bool(self.runs) and all(each.verdict != "rerun" for each in self.judged.values())
 
-    def add(self, stage: Figures, metrics: list[Metric], most_runs: int) -> None:
+    def add(self, stage: Figures, metrics: list[Metric], max_runs: int) -> None:
         """A metric that has its verdict keeps it, since every further look would add false alarms."""
         self.runs.append(stage)
         for metric in metrics:
             if metric not in self.judged or self.judged[metric].verdict == "rerun":
                 history = values_of(self.baseline, metric.name)
-                self.judged[metric] = judge(metric, history, self._values(metric.name), len(self.runs) < most_runs)
+                self.judged[metric] = judge(metric, history, self._values(metric.name), len(self.runs) < max_runs)
 
     def results(self) -> list[MetricResult]:
         return [

@@ -12,7 +12,7 @@ _MOST_SIM_WORKERS = 4  # of each role; each is a process
 _OF_THE_SERVER = ("url", "urls", "source_addresses", "model", "api_key", "headers", "proxy", "tls", "context_length")
 _OF_THE_MODEL = ("tokenizer", "trust_remote_code", "token_ids", "models")
 # Scaling stops here: a chat template needs room, and the time per token needs several tokens.
-_LEAST_TOKENS = {"input_tokens": 16, "output_tokens": 8, "prefix_tokens": 16, "context_tokens": 16}
+_LEAST_TOKENS = {"input_tokens": 16, "output_tokens": 8, "prefix_tokens": 16, "conversation_prefix_tokens": 16}
 _COUNTS = ("concurrency", "requests", "conversations", "warmup_requests")
 
 

@@ -107,7 +107,7 @@ class Trial:
             if not _needs_a_run(trial):
                 continue
             if is_sound(stage):
-                trial.add(stage, list(metrics_of(self.case, stage)), self.case.most_runs)
+                trial.add(stage, list(metrics_of(self.case, stage)), self.case.max_runs)
             else:
                 trial.distortions.append(distortion(stage))
 

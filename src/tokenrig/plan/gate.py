@@ -33,4 +33,4 @@ class GateSection(Section):
 
     metrics: Metrics | None = None
     tolerance: Tolerance | None = None
-    most_runs: Annotated[Whole, Field(ge=1, le=100)] | None = None
+    max_runs: Annotated[Whole, Field(ge=1, le=100)] | None = None

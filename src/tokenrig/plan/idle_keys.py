@@ -5,7 +5,7 @@ from tokenrig.plan.presets import preset_keys
 from tokenrig.plan.workload import Traffic, Workload
 
 _MEDIA = ("images", "audio", "video")
-_PREFIX = ("prefix_tokens", "prefix_groups", "prompts_per_group", "context_tokens")
+_PREFIX = ("prefix_tokens", "prefix_groups", "prompts_per_group", "conversation_prefix_tokens")
 _TURNS = ("turns", "think_time", "max_context")
 _SYNTHETIC = ("input_tokens", "token_ids", "distinct_prompts", "documents", *_PREFIX, *_TURNS)
 _NO_OUTPUT = ("output_tokens", "response_format", "token_ids", *_PREFIX, *_TURNS, *_MEDIA)

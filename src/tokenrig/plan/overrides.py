@@ -17,7 +17,7 @@ WHOLE_VALUES = (
     "input_tokens",
     "output_tokens",
     "prefix_tokens",
-    "context_tokens",
+    "conversation_prefix_tokens",
     "turns",
     "think_time",
     "cancel_after",

@@ -50,7 +50,7 @@ def public_plan(plan: Plan) -> dict[str, Any]:
         if name.lower() not in _PLAIN_HEADERS:
             target["headers"][name] = HIDDEN
     metrics = data.get("server_metrics", {})
-    for name in {"urls", "dcgm"} & metrics.keys():
+    for name in {"urls", "dcgm_urls"} & metrics.keys():
         metrics[name] = [public_url(url) for url in metrics[name]]
     if "prometheus" in metrics:
         metrics["prometheus"]["url"] = public_url(metrics["prometheus"]["url"])

@@ -35,13 +35,13 @@ class ServerMetrics(Section):
     enabled: bool = True
     urls: Urls = Field([], repr=False)
     interval: Annotated[Seconds, AfterValidator(_interval)] = 0.5
-    dcgm: Urls = Field([], repr=False)
+    dcgm_urls: Urls = Field([], repr=False)
     prometheus: Prometheus | None = None
     expect_transfer: bool | None = None  # by default, of a deployment with prefill workers
 
     @property
     def every_url(self) -> list[str]:
-        return [*self.urls, *self.dcgm, *([self.prometheus.url] if self.prometheus else [])]
+        return [*self.urls, *self.dcgm_urls, *([self.prometheus.url] if self.prometheus else [])]
 
     @model_validator(mode="after")
     def _counted_once(self) -> Self:

@@ -76,7 +76,7 @@ class Traffic(Section):
     prefix_groups: Count = 1
     prompts_per_group: Count | None = None
     distinct_prompts: Count | None = None
-    context_tokens: ExtraTokens = 0
+    conversation_prefix_tokens: ExtraTokens = 0
     turns: Annotated[Distribution, Within(1, MAX_TURNS)] = 1
     think_time: Times = 0.0
     max_context: Tokens | None = None

@@ -79,7 +79,7 @@ def _synthetic(traffic: Traffic, context: Context, scope: str, prefix_scope: str
         prefix_scope=prefix_scope,
         prefix_tokens=traffic.prefix_tokens,
         prefix_groups=traffic.prefix_groups,
-        context_tokens=traffic.context_tokens,
+        conversation_prefix_tokens=traffic.conversation_prefix_tokens,
         turns=traffic.turns,
         think_time=traffic.think_time,
         max_context=traffic.max_context or context.context_length,

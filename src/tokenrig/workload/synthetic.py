@@ -24,7 +24,7 @@ class Synthetic(Source):
     prefix_scope: str = ""
     prefix_tokens: Distribution = 0
     prefix_groups: int = 1
-    context_tokens: Distribution = 0
+    conversation_prefix_tokens: Distribution = 0
     turns: Distribution = 1
     think_time: Distribution = 0.0
     max_context: int | None = None
@@ -36,7 +36,7 @@ class Synthetic(Source):
 
     def __post_init__(self) -> None:
         self.most_calls = 1 if highest(self.turns) == 1 else 2 if _varies(self.turns) else int(highest(self.turns))
-        self._has_preamble = bool(highest(self.prefix_tokens) or highest(self.context_tokens))
+        self._has_preamble = bool(highest(self.prefix_tokens) or highest(self.conversation_prefix_tokens))
         self._is_plain = self.most_calls == self.texts == 1 and not self._has_preamble
         self.cold = self.most_calls == 1 and self.size is None and not highest(self.prefix_tokens)
 
@@ -52,7 +52,7 @@ class Synthetic(Source):
 
     def find_longest(self, needed: int | None) -> Longest:
         """The longest call of the first conversations, or the plan's own bound for a lone turn if more will be sent."""
-        lengths = (self.prefix_tokens, self.context_tokens, self.input_tokens, self.output_tokens or 0)
+        lengths = (self.prefix_tokens, self.conversation_prefix_tokens, self.input_tokens, self.output_tokens or 0)
         count = min(needed or math.inf, self.size or math.inf) if any(map(_varies, (*lengths, self.turns))) else 1
         longest = index = work = 0
         while index < count and work < _MOST_CALLS_SAMPLED:
@@ -92,7 +92,7 @@ class Synthetic(Source):
     def _preamble(self, key: str, index: int) -> tuple[Message, ...]:
         group = _shuffled_group(self.prefix_groups, self.seed, self.scope, index)
         prefix = draw_count(self.prefix_tokens, self.seed, f"{self.prefix_scope}prefix", group)
-        context = draw_count(self.context_tokens, self.seed, f"{self.scope}context", index)
+        context = draw_count(self.conversation_prefix_tokens, self.seed, f"{self.scope}context", index)
         parts: list[Filler] = []
         for name, tokens in (f"{self.prefix_scope}prefix/{group}", prefix), (f"{key}/context", context):
             if tokens:

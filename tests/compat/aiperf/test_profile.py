@@ -151,7 +151,7 @@ def test_defaults():
     assert (plan.workload.input_tokens, plan.workload.output_tokens, plan.load.concurrency) == (550, None, [1])
     assert (plan.target.stream, plan.target.ignore_eos, plan.target.timeout) == (False, False, None)
     assert (plan.load.requests, plan_of("--concurrency 8").load.requests) == (10, 10)
-    assert plan.server_metrics.dcgm == plan_of("--gpu-telemetry").server_metrics.dcgm == []
+    assert plan.server_metrics.dcgm_urls == plan_of("--gpu-telemetry").server_metrics.dcgm_urls == []
     assert plan_of(f"{DISAGGREGATED} --num-dataset-entries 64").workload.distinct_prompts == 64
 
 

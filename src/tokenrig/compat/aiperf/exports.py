@@ -99,7 +99,7 @@ def _input_config(public: dict[str, Any], plan: Plan, limits: dict[str, float], 
             "artifacts": {"dir": str(folder.absolute())},
             "slos": limits or None,
             "tokenizer": workload.tokenizer and {"name": workload.tokenizer},
-            "gpu_telemetry": {"enabled": bool(plan.server_metrics.dcgm)},
+            "gpu_telemetry": {"enabled": bool(plan.server_metrics.dcgm_urls)},
             "server_metrics": {"enabled": plan.server_metrics.enabled},
         }
     )

@@ -73,7 +73,7 @@ def _prefix_keys(flags: Namespace) -> Keys:
     if not (flags.num_prefix_prompts and flags.prefix_prompt_length):
         return {
             "workload.prefix_tokens": ("--shared-system-prompt-length", flags.shared_system_prompt_length),
-            "workload.context_tokens": ("--user-context-prompt-length", flags.user_context_prompt_length),
+            "workload.conversation_prefix_tokens": ("--user-context-prompt-length", flags.user_context_prompt_length),
         }
     if flags.shared_system_prompt_length or flags.user_context_prompt_length:
         raise TokenrigError("--num-prefix-prompts excludes a shared system prompt and a user context; remove one")

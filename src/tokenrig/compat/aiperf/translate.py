@@ -139,5 +139,5 @@ def _metrics_keys(flags: Namespace) -> Keys:
     return {
         "server_metrics.enabled": ("--no-server-metrics", not flags.no_server_metrics),
         "server_metrics.urls": ("--server-metrics", flags.server_metrics or None),
-        "server_metrics.dcgm": ("--gpu-telemetry", exporters or None),
+        "server_metrics.dcgm_urls": ("--gpu-telemetry", exporters or None),
     }

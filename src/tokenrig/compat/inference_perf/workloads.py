@@ -85,7 +85,7 @@ def _conversations(config: Config, notes: list[str]) -> Keys:
     block = _needed(config, "conversation_replay", config.data.conversation_replay)
     keys = {
         "prefix_tokens": block.shared_system_prompt_len,
-        "context_tokens": distribution(block.dynamic_system_prompt_len or 0, 0),
+        "conversation_prefix_tokens": distribution(block.dynamic_system_prompt_len or 0, 0),
         "input_tokens": distribution(block.input_tokens_per_turn or 512),
         "output_tokens": distribution(block.output_tokens_per_turn or 256),
     }

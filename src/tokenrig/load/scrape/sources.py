@@ -78,14 +78,14 @@ class Sources:
         if software in ("llama.cpp", "llamacpp"):
             self._slots = in_background(self._count_slots)
         if settings.prometheus:
-            self.query = self._checked_query(settings.prometheus, with_gpus=not settings.dcgm)
+            self.query = self._checked_query(settings.prometheus, with_gpus=not settings.dcgm_urls)
         elif not settings.urls:
             for name, url in named.items():
                 self._look_for(name, [url], None)
             for route in () if named else routes:
                 self._look_for(route.name or "target", [root_url(route.url, path) for path in _USUAL_PATHS], route)
         given = {_with_path(url): "--metrics-url" for url in settings.urls}
-        given |= {_with_path(url): "--dcgm-url" for url in settings.dcgm}
+        given |= {_with_path(url): "--dcgm-url" for url in settings.dcgm_urls}
         self._check(given)
 
     def settle(self) -> dict[str, Any]:
