@@ -1,9 +1,27 @@
 """Phrases that the messages of every layer share."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from difflib import get_close_matches
+
+_LEAST_LIKENESS = 0.75
+_LONGEST_COMPARED = 240
 
 
 def first_few(names: Sequence[str], most: int, separator: str = ", ") -> str:
     """Such as "a, b and 3 more"."""
     rest = len(names) - most
     return separator.join(names[:most]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def near_miss(written: str, known: Collection[str]) -> str | None:
+    """The known name that was probably meant: spelt much the same, of the same letters, or starting with this word."""
+    word, by_lower = written[:_LONGEST_COMPARED].lower(), {name.lower(): name for name in known}
+    found = get_close_matches(word, by_lower, n=1, cutoff=_LEAST_LIKENESS)
+    found += [name for name in by_lower if sorted(name) == sorted(word) or name.startswith(f"{word}_")]
+    return by_lower[found[0]] if found else None
+
+
+def suggestion(written: str, known: Collection[str]) -> str:
+    """The fix for a name that is not among a few known ones."""
+    near = near_miss(written, known)
+    return f"did you mean {near}?" if near else f"use one of {', '.join(known)}"

@@ -91,3 +91,10 @@ def test_bad_flags_are_named_and_secrets_are_not(line, message):
     with pytest.raises(TokenrigError, match=message) as caught:
         plan_of(line)
     assert "s3cret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("length", ["requests", "conversations"])
+def test_a_count_replaces_a_duration_and_its_deadline(tmp_path, length):
+    (tmp_path / "p.yaml").write_text("load: {stages: [{concurrency: 1, duration: 5, at_deadline: cancel}]}")
+    (stage,) = plan_of(f"{tmp_path}/p.yaml --{length} 3").load.resolved_stages()
+    assert stage.described() == {"concurrency": 1, length: 3}

@@ -41,7 +41,7 @@ def test_a_shown_preset_is_a_plan_for_the_same_workload(workload, tmp_path):
     with (tmp_path / "plan.yaml").open("w") as plan:
         subprocess.run([sys.executable, "-m", "tokenrig", "workload", "--show-preset", "chat"], stdout=plan, check=True)
     assert workload("plan.yaml", "--requests", 50, "--json") == workload("--preset", "chat", "--requests", 50, "--json")
-    assert "use one of chat" in workload("--show-preset", "chats", code=2)
+    assert "did you mean chat?" in workload("--show-preset", "chats", code=2)
 
 
 def test_embeddings_of_data_have_no_output_and_no_turns(workload, tmp_path):
@@ -62,3 +62,11 @@ def test_embeddings_of_data_have_no_output_and_no_turns(workload, tmp_path):
 def test_totals_of_the_published_traces(workload, name, totals):
     described = workload("--data", corpus(f"traces/{name}"), "--json")
     assert [described[key] for key in ("requests", "input_tokens", "output_tokens")] == totals
+
+
+def test_flags_that_matter_only_in_a_run_are_named_and_left_out_of_the_help(workload):
+    text = workload("--sim", "--requests", 2, "--check", "e2e.p50 < 1", "--api-key", "s3cret")
+    assert "Not used, since nothing is sent: --sim, --api-key, --check." in text
+    shown = workload("--help")
+    assert "--input-tokens" in shown
+    assert not [word for word in ("--check", "--workers", "Connections") if word in shown]

@@ -108,3 +108,8 @@ def test_any_text_is_read_or_refused_in_one_line(parts):
     assert message.startswith("p.yaml")
     assert "\n" not in message
     assert "s3cret" not in message or "already set" in message or "variable" in message
+
+
+def test_without_variables_every_dollar_is_text():
+    text = '{"${KEY}": ["${UNSET}", "$${x", "${"]}'
+    assert parse_document(text, "F", variables=False).data == {"${KEY}": ["${UNSET}", "$${x", "${"]}

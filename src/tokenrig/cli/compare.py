@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tokenrig.cli.flags import Flag, PlanCommand, plan_from_flags
+from tokenrig.cli.flags import Flag, PlanCommand, plan_from_flags, reworded
 from tokenrig.cli.output import show
 from tokenrig.errors import TokenrigError
 
@@ -23,23 +23,19 @@ class _CompareCommand(PlanCommand):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.params[-1].metavar = "A B"
-        for option in self.groups["Server"]:
-            option.hidden = option.opts == ["--url"]
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def read(self, params: dict[str, Any], given: dict[Flag, Any]) -> None:
         flags = {flag.name: flag for flag in self.flags}
-        given = {flag: value for flag in self.flags if (value := ctx.params.pop(flag.parameter)) not in (None, ())}
-        texts = ctx.params.pop("plan")
+        texts = params.pop("plan")
         if len(texts) != 2 or flags["--url"] in given:
             raise TokenrigError("give two sides, each a run's folder, a URL or a plan file: tokenrig compare A B")
         out = given.pop(flags["--out"], (None,))[-1]
         sides = [_side(name, text, given, flags["--url"]) for name, text in zip("AB", texts, strict=True)]
         plans = [side for _, side in sides if not isinstance(side, Path)]
-        idle = [flag.name for flag in given] + ["--rounds"] * bool(ctx.params["rounds"])
+        idle = [flag.name for flag in given] + ["--rounds"] * bool(params["rounds"])
         if idle and not plans:
             raise TokenrigError(f"{idle[0]} applies to a URL or a plan, and both sides are saved runs; leave it out")
-        ctx.params |= {"sides": sides, "out": out or next((plan.out for plan in plans if plan.out), None)}
-        return click.Command.invoke(self, ctx)
+        params |= {"sides": sides, "out": out or next((plan.out for plan in plans if plan.out), None)}
 
 
 def _side(name: str, text: str, given: dict[Flag, Any], url: Flag) -> tuple[str, "Path | Plan"]:
@@ -60,15 +56,16 @@ def _side(name: str, text: str, given: dict[Flag, Any], url: Flag) -> tuple[str,
     return public_url(plan.target.url or ""), plan
 
 
-def _share(text: str) -> float:
-    found = re.fullmatch(r"(\d{1,3}(?:\.\d{1,9})?) ?(%?)", text.strip())
-    share = float(found[1]) / (100 if found[2] else 1) if found else 0
-    if not 0 < share < 1:
-        raise TokenrigError("--tolerance: expected a percentage over 0% and under 100%, such as 5%")
-    return share
+def _tolerance(text: str) -> float:
+    from tokenrig.plan.checks import parse_change
+
+    try:
+        return parse_change(text)
+    except ValueError as error:
+        raise TokenrigError(f"--tolerance: {error}") from None
 
 
-@click.command("compare", cls=_CompareCommand)
+@click.command("compare", cls=_CompareCommand, table=reworded({"--url": ""}))
 @click.option("--rounds", type=click.IntRange(2, 1000), metavar="N", help="Default: 4, and up to 10 if unsure.")
 @click.option("--tolerance", default="5%", metavar="N%", help="A change too small to matter. Default: 5%.")
 @click.option("--quiet", "-q", is_flag=True, help="Show no progress, only the final table.")
@@ -93,7 +90,7 @@ def command(
     from tokenrig.runner.storage import checked_bucket, deliver_result
 
     (label_a, a), (label_b, b) = sides
-    options: dict[str, Any] = {"rounds": rounds, "tolerance": _share(tolerance), "out": out}
+    options: dict[str, Any] = {"rounds": rounds, "tolerance": _tolerance(tolerance), "out": out}
     if bucket := checked_bucket(out):
         options["out"] = None
     with live_view(quiet) as view:

@@ -6,6 +6,7 @@ from importlib import import_module
 import click
 
 from tokenrig.errors import TokenrigError
+from tokenrig.wording import suggestion
 
 _PACKAGES = {"inference-perf": "inference_perf", "vllm": "bench_serve", "trtllm": "bench_serve", "aiperf": "aiperf"}
 _STRICT = "--tokenrig-strict"
@@ -25,7 +26,7 @@ def command(strict: bool, tool: str, args: tuple[str, ...]) -> None:
     tokenrig compat aiperf profile --model M --url localhost:8000 --streaming
     """
     if tool not in _PACKAGES:
-        raise TokenrigError(f"unknown tool '{tool}'; use one of {', '.join(_PACKAGES)}")
+        raise TokenrigError(f"unknown tool '{tool}'; {suggestion(tool, _PACKAGES)}")
     strict = strict or _STRICT in args or os.environ.get("TOKENRIG_STRICT") == "1"
     main = import_module(f"tokenrig.compat.{_PACKAGES[tool]}.main").main
     raise click.exceptions.Exit(main(tool, [arg for arg in args if arg != _STRICT], strict))

@@ -12,7 +12,7 @@ import yaml
 from tokenrig.cli.foreign import FORMATS, choice_options, format_of, given_choices
 from tokenrig.cli.output import show
 from tokenrig.errors import TokenrigError
-from tokenrig.plan.yaml_file import parse_document, read_text
+from tokenrig.plan.yaml_file import read_document
 from tokenrig.report.text import clean
 
 _WIDTH = 120
@@ -44,7 +44,7 @@ def command(file: Path, **choices: Any) -> None:
     file = Path(os.path.expanduser(file))
     if not (found := format_of(file)):
         # A file that cannot be read or parsed has a more useful error of its own.
-        parse_document(read_text(file).replace("${", "$${"), str(file))
+        read_document(file, variables=False)
         tools = ", ".join(each.tool for each in FORMATS)
         raise TokenrigError(f"{file}: is not a config that can be converted; give a regular file written for {tools}")
     data, notes = found.to_print(file, **given_choices(found, choices))

@@ -6,8 +6,8 @@ Values stay text here, so that the plan's schema is the only judge of them.
 import json
 import os
 import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +25,7 @@ ANY_KEY = "any_key"
 class Flag:
     usage: str  # "--name VALUE", or a switch: "--name" or "--name/--no-name"
     key: str
-    help: str
+    help: str  # if empty, the flag is left out of the help and of completion
     gather: Callable[[str, tuple[str, ...]], Any] | None = None  # makes one value from a flag that may be repeated
 
     @property
@@ -38,9 +38,11 @@ class Flag:
 
     def option(self) -> click.Option:
         names, _, value = self.usage.partition(" ")
-        if not value:
-            return click.Option([names, self.parameter], is_flag=True, default=None, help=self.help)
-        return click.Option([names, self.parameter], metavar=value, multiple=True, help=self.help)
+        kind: dict[str, Any] = {"metavar": value, "multiple": True} if value else {"is_flag": True, "default": None}
+        return click.Option([names, self.parameter], help=self.help, hidden=not self.help, **kind)
+
+
+Table = dict[str, tuple[Flag, ...]]  # by the title of each group in the help
 
 
 def _listed(flag: str, texts: tuple[str, ...]) -> list[str]:
@@ -108,11 +110,11 @@ def _json(flag: str, text: str) -> Any:
         raise TokenrigError(f"{flag}: not valid JSON ({cause}); put the whole value in single quotes") from None
 
 
-FLAGS: dict[str, tuple[Flag, ...]] = {
+FLAGS: Table = {
     "Server": (
         Flag("--url URL", "target.url", "The server, such as http://127.0.0.1:8000. Repeat it for several."),
         Flag("--balance HOW", "target.balance", "round_robin (default) for each call, or sticky conversations."),
-        Flag("--sim", "deployment.engine", "Start the simulated engine and load that."),
+        Flag("--sim", "deployment.engine", "Start the simulated engine as the server."),
         Flag("--sim-option KEY=VALUE", "deployment.options", "A setting of the simulator. Repeatable.", _fields),
         Flag("--model NAME", "target.model", "Default: the one that the server lists."),
         Flag("--api NAME", "target.api", "chat (default), completions, responses, messages, embeddings or rerank."),
@@ -199,16 +201,21 @@ FLAGS: dict[str, tuple[Flag, ...]] = {
 _SEVERAL_URLS = Flag("--url URL", "target.urls", "", _listed)
 
 
-class PlanCommand(click.Command):
-    """A command that takes [PLAN] and the flags of some groups. Its callback gets the result as `plan`."""
+def reworded(helps: Mapping[str, str]) -> Table:
+    """FLAGS, with other help for the flags of these names."""
+    return {
+        group: tuple(replace(flag, help=helps.get(flag.name, flag.help)) for flag in flags)
+        for group, flags in FLAGS.items()
+    }
 
-    def __init__(
-        self, *args: Any, groups: Collection[str] = (), table: dict[str, tuple[Flag, ...]] = FLAGS, **kwargs: Any
-    ) -> None:
+
+class PlanCommand(click.Command):
+    """A command that takes [PLAN] and a table's flags. `read` turns them into its callback's arguments."""
+
+    def __init__(self, *args: Any, table: Table = FLAGS, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        groups = groups or table
-        self.flags = [flag for group in groups for flag in table[group]]
-        self.groups = {group: [flag.option() for flag in table[group]] for group in groups}
+        self.flags = [flag for flags in table.values() for flag in flags]
+        self.groups = {group: [flag.option() for flag in flags] for group, flags in table.items()}
         self.params += [option for options in self.groups.values() for option in options]
         # Any number is taken, because click would print the extra ones, and they may be a key that lost its quotes.
         self.params.append(click.Argument(["plan"], nargs=-1, metavar="[PLAN]"))
@@ -217,8 +224,9 @@ class PlanCommand(click.Command):
         grouped = [option for options in self.groups.values() for option in options]
         others = [p for p in self.get_params(ctx) if isinstance(p, click.Option) and p not in grouped]
         for title, options in [*self.groups.items(), ("Other", others)]:
+            if not (rows := [row for option in options if (row := option.get_help_record(ctx))]):
+                continue
             with formatter.section(title):
-                rows = filter(None, (option.get_help_record(ctx) for option in options))
                 formatter.write_dl([(f"{usage:28}", text) for usage, text in rows], col_max=28)
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -227,7 +235,7 @@ class PlanCommand(click.Command):
         return super().invoke(ctx)
 
     def read(self, params: dict[str, Any], given: dict[Flag, Any]) -> None:
-        params["plan"] = plan_from_flags(params["plan"], given, self.name == "search")
+        params["plan"] = plan_from_flags(params["plan"], given)
 
 
 def plan_from_flags(files: tuple[str, ...], given: dict[Flag, Any], chooses_load: bool = False) -> "Plan":

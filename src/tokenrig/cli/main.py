@@ -3,7 +3,6 @@
 import io
 import os
 import sys
-from difflib import get_close_matches
 from importlib import import_module
 from typing import Any, NoReturn
 
@@ -12,6 +11,7 @@ import click
 from tokenrig.cli.output import show_error
 from tokenrig.errors import TokenrigError
 from tokenrig.version import __version__
+from tokenrig.wording import suggestion
 
 # Each is the module of that name in this package, imported only when it is used.
 COMMANDS = {
@@ -40,9 +40,7 @@ class _LazyGroup(click.Group):
         if cmd_name not in COMMANDS:
             if ctx.resilient_parsing:
                 return None
-            near = get_close_matches(cmd_name, COMMANDS, n=1)
-            advice = f"did you mean {near[0]}?" if near else f"use one of {', '.join(COMMANDS)}"
-            raise TokenrigError(f"unknown command '{cmd_name}'; {advice}")
+            raise TokenrigError(f"unknown command '{cmd_name}'; {suggestion(cmd_name, COMMANDS)}")
         command: click.Command = import_module(f"tokenrig.cli.{cmd_name}").command
         if ctx.resilient_parsing:
             from tokenrig.cli.completion import offer_values

@@ -1,10 +1,10 @@
 """`tokenrig search`."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from tokenrig.cli.flags import FLAGS, Flag, PlanCommand
+from tokenrig.cli.flags import Flag, PlanCommand, plan_from_flags, reworded
 from tokenrig.cli.output import show
 
 if TYPE_CHECKING:
@@ -18,16 +18,24 @@ _OWN = (
     Flag("--precision N%", "search.precision", "How closely to find a rate. Default: 5%."),
 )
 _HELP = {
-    "load.concurrency": "With --vary rate: a cap on requests in flight.",
-    "load.rate": "Refused: use --vary rate.",
-    "load.speedup": "Refused: a search chooses the load.",
-    "load.duration": "Time that each trial sends for. Default: from the latency and the budget.",
-    "load.ramp": "Raise the load over the start of each trial. Default: users start one TTFT apart.",
+    "--concurrency": "With --vary rate: a cap on requests in flight.",
+    "--requests": "Requests in each trial.",
+    "--conversations": "Whole conversations in each trial.",
+    "--duration": "Time that each trial sends for. Default: from the latency and the budget.",
+    "--arrival": "With --vary rate: constant, poisson (default) or gamma.",
+    "--ramp": "Raise the load over the start of each trial. Default: users start one TTFT apart.",
+    # These are taken only to be refused with advice.
+    "--rate": "",
+    "--speedup": "",
 }
-_LOAD = tuple(Flag(flag.usage, flag.key, _HELP.get(flag.key, flag.help), flag.gather) for flag in FLAGS["Load"])
 
 
-@click.command("search", cls=PlanCommand, table={"Search": _OWN} | FLAGS | {"Load": _LOAD})
+class _SearchCommand(PlanCommand):
+    def read(self, params: dict[str, Any], given: dict[Flag, Any]) -> None:
+        params["plan"] = plan_from_flags(params["plan"], given, chooses_load=True)
+
+
+@click.command("search", cls=_SearchCommand, table={"Search": _OWN} | reworded(_HELP))
 @click.option("--quiet", "-q", is_flag=True, help="Show only each trial's outcome, and the final table.")
 def command(plan: "Plan", quiet: bool) -> None:
     """Find the highest load that passes every --check. PLAN is a YAML or JSON file; flags override it.

@@ -3,11 +3,13 @@
 import operator
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from difflib import get_close_matches
+from decimal import Decimal
 from typing import Any
 
-from tokenrig.plan.values import parse_seconds
+from tokenrig.plan.values import not_a_switch, parse_seconds
+from tokenrig.wording import suggestion
 
 LATENCIES = ("ttft", "ttfa", "itl", "tpot", "e2e", "send_lag", "conversation")
 OF_A_REQUEST = ("ttft", "ttfa", "tpot", "e2e")
@@ -66,7 +68,7 @@ def _split(text: str) -> re.Match[str] | None:
 def _milliseconds(metric: str, limit: str) -> float:
     """A bare time is in seconds, except after a name that itself says ms."""
     in_ms = metric.endswith("_ms") and _NUMBER.fullmatch(limit)
-    return parse_number(limit) if in_ms else round(parse_seconds(limit) * 1000, 9)
+    return _plain_number(limit) if in_ms else round(parse_seconds(limit) * 1000, 9)
 
 
 def parse_request_limit(text: str) -> Check:
@@ -95,16 +97,12 @@ def parse_check(text: str) -> Check:
     if metric in RATES + SHARES:
         if statistic:
             raise ValueError(f"{metric} is one figure for a stage; remove '.{statistic}'")
-        value = parse_share(limit) if metric in SHARES else parse_number(limit)
+        value = parse_share(limit) if metric in SHARES else _plain_number(limit)
         return Check(match[0], _path(metric), comparison, value)
-    known = LATENCIES + RATES + SHARES
-    near = get_close_matches(metric.lower(), known, n=1)
-    raise ValueError(
-        f"unknown metric '{metric}'; " + (f"did you mean {near[0]}?" if near else f"use {', '.join(known)}")
-    )
+    raise ValueError(f"unknown metric '{metric}'; {suggestion(metric, LATENCIES + RATES + SHARES)}")
 
 
-def parse_number(text: str) -> float:
+def _plain_number(text: str) -> float:
     match = _NUMBER.fullmatch(text.strip())
     if not match or match[2]:
         raise ValueError("expected a plain number as the limit")
@@ -114,11 +112,25 @@ def parse_number(text: str) -> float:
 def parse_share(text: str) -> float:
     """Read "0.5%" or "0.005"."""
     match = _NUMBER.fullmatch(text.strip())
-    if not match or (share := float(match[1]) / (100 if match[2] else 1)) > 1:
+    # In floats 99.9 / 100 is over 999 / 1000, and a figure just at its limit would miss it.
+    if not match or (share := float(Decimal(match[1]) / (100 if match[2] else 1))) > 1:
         raise ValueError("expected a share such as 0.5% or 0.005")
     return share
 
 
+def parse_change(text: str) -> float:
+    """A tolerance or a slowdown: a share that is neither nothing nor all."""
+    with suppress(ValueError):
+        if 0 < (share := parse_share(text)) < 1:
+            return share
+    raise ValueError("expected a percentage over 0% and under 100%, such as 5%")
+
+
+def share_or_percent(value: Any) -> Any:
+    """Lets a plan's number be written as a percentage."""
+    return parse_share(value) if isinstance(value, str) else not_a_switch(value)
+
+
 def allowed_failures(setting: int | str, finished: int) -> float:
     """How many of `finished` requests may fail under `max_failures`, which is a count or a percentage."""
-    return setting if isinstance(setting, int) else parse_share(setting) * finished
+    return setting if isinstance(setting, int) else round(parse_share(setting) * finished, 6)

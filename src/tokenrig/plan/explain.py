@@ -1,8 +1,7 @@
 """Turning validation errors into lines that name the place, the cause and the fix, and never a secret."""
 
 import re
-from collections.abc import Callable, Iterable
-from difflib import get_close_matches
+from collections.abc import Callable
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -10,6 +9,7 @@ from pydantic_core import ErrorDetails
 
 from tokenrig.plan.keys import all_keys, fields_of, type_at
 from tokenrig.plan.yaml_file import Location, key_label
+from tokenrig.wording import near_miss, suggestion
 
 MAX_PROBLEMS = 5
 
@@ -66,13 +66,9 @@ def _line(problem: ErrorDetails, model: type[BaseModel], place: Callable[[Locati
         cause = f"unknown key; {_key_advice(model, location)}"
     elif kind in ("missing", "literal_error"):
         choices = [choice for choice in get_args(expected) if isinstance(choice, str)]
-        near = _nearest(problem["input"], choices) if kind == "literal_error" else None
-        advice = f"did you mean {near}?" if near else f"use one of {', '.join(choices)}" if choices else "add it"
-        cause = (
-            f"is missing; {advice}"
-            if kind == "missing"
-            else f"unknown choice {_shown(problem)}".strip() + f"; {advice}"
-        )
+        written = problem["input"] if isinstance(problem["input"], str) else ""
+        fault = "is missing" if kind == "missing" else f"unknown choice {_shown(problem)}".strip()
+        cause = f"{fault}; {suggestion(written, choices) if choices else 'add it'}"
     else:
         context = {name: _plain(value) for name, value in problem.get("ctx", {}).items()}
         cause = _CAUSES[kind].format(**context) if kind in _CAUSES else problem["msg"]
@@ -110,18 +106,10 @@ def _key_advice(model: type[BaseModel], location: Location) -> str:
     for key in sorted(all_keys(model), key=len):
         homes.setdefault(key[-1], key)
         homes.setdefault(".".join(key), key)
-    if name not in homes and (near := _nearest(name, siblings, 0.7)):
+    if name not in homes and (near := near_miss(name, siblings)):
         return f"did you mean {near}?"
-    if near := _nearest(name, homes, 0.75):
+    if near := near_miss(name, homes):
         *section, last = homes[near]
         where = f"under {'.'.join(section)}" if section else "at the top level"
         return f"it belongs {where}" if last == written else f"did you mean {last}, {where}?"
     return f"the keys here are {', '.join(siblings)}"
-
-
-def _nearest(value: Any, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    if not isinstance(value, str):
-        return None
-    value, known = value[:60].lower(), list(known)
-    longer = [name for name in known if name.startswith(f"{value}_")]
-    return next(iter(get_close_matches(value, known, n=1, cutoff=cutoff) or longer), None)

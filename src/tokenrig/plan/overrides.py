@@ -71,7 +71,7 @@ def _displaced(data: dict[str, Any], overrides: Mapping[str, Any]) -> list[str]:
         keys += ["load.arrival", "load.burstiness"]
     if overrides.get("load.arrival", "gamma") != "gamma":
         keys.append("load.burstiness")
-    if "load.requests" in overrides and "load.duration" not in overrides:
+    if {"load.requests", "load.conversations"} & overrides.keys() and "load.duration" not in overrides:
         keys.append("load.at_deadline")
     deployment = data.get("deployment")
     engine = deployment.get("engine") if isinstance(deployment, dict) else None

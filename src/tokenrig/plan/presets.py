@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.yaml_file import parse_document
+from tokenrig.wording import suggestion
 
 PresetName = Literal["chat", "rag", "code", "long-context", "reasoning"]
 PRESETS: tuple[str, ...] = get_args(PresetName)
@@ -12,7 +13,7 @@ PRESETS: tuple[str, ...] = get_args(PresetName)
 
 def preset_text(name: str) -> str:
     if name not in PRESETS:
-        raise TokenrigError(f"there is no preset {name[:40]!r}; use one of {', '.join(PRESETS)}")
+        raise TokenrigError(f"there is no preset {name[:40]!r}; {suggestion(name, PRESETS)}")
     return (Path(__file__).with_suffix("") / f"{name}.yaml").read_text(encoding="utf-8")
 
 

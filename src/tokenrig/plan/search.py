@@ -1,18 +1,14 @@
 """What `tokenrig search` varies, over which range, and for how long."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tokenrig.plan.checks import Check, parse_share
+from tokenrig.plan.checks import Check, share_or_percent
 from tokenrig.plan.values import Rate, Seconds, Section
 
 _RANGES = {"concurrency": (1, 1024), "rate": (0.01, 1000.0)}
 _FALLS_WITH_LOAD = ("per_user", "share", "per_million")
-
-
-def _share(value: Any) -> Any:
-    return parse_share(value) if isinstance(value, str) else value
 
 
 class Search(Section):
@@ -21,7 +17,7 @@ class Search(Section):
     max: Rate | None = None
     budget: Seconds = 600.0
     precision: Annotated[
-        float, Field(ge=0.001, le=0.5), BeforeValidator(_share, json_schema_input_type=float | str)
+        float, Field(ge=0.001, le=0.5), BeforeValidator(share_or_percent, json_schema_input_type=float | str)
     ] = 0.05
 
     @model_validator(mode="after")

@@ -1,6 +1,5 @@
 """What to send."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -15,6 +14,7 @@ from pydantic import (
 )
 from pydantic_core.core_schema import SerializationInfo
 
+from tokenrig.plan.checks import share_or_percent
 from tokenrig.plan.data import Data
 from tokenrig.plan.distribution import MAX_CHOICES, MAX_WEIGHT, MIN_WEIGHT, Distribution, Times, TokenCounts, Within
 from tokenrig.plan.media import Audio, Images, Video
@@ -49,11 +49,6 @@ def _response_format(value: dict[str, JsonValue]) -> dict[str, JsonValue]:
     return value
 
 
-def _share(value: Any) -> Any:
-    percent = re.fullmatch(r"([0-9]{0,3}\.?[0-9]{1,9}) ?%", value) if isinstance(value, str) else None
-    return float(percent[1]) / 100 if percent else not_a_switch(value)
-
-
 def _printable(name: str) -> str:
     if not name.isprintable():
         raise ValueError("a name cannot hold line breaks or control characters")
@@ -83,7 +78,7 @@ class Traffic(Section):
     documents: Annotated[Whole, Field(ge=1, le=MAX_DOCUMENTS)] | None = None
     models: Models | None = None
     response_format: Annotated[dict[str, JsonValue], AfterValidator(_response_format)] | None = None
-    cancel_share: Annotated[float, Field(ge=0, le=1), BeforeValidator(_share)] = 0.0
+    cancel_share: Annotated[float, Field(ge=0, le=1), BeforeValidator(share_or_percent)] = 0.0
     cancel_after: Times = 0.0
     images: Images | None = None
     audio: Audio | None = None

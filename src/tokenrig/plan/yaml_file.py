@@ -54,8 +54,8 @@ class Document:
         return f"{self.name}:{self.lines[location]}" if location else self.name
 
 
-def read_document(path: Path) -> Document:
-    return parse_document(read_text(path), str(path))
+def read_document(path: Path, *, variables: bool = True) -> Document:
+    return parse_document(read_text(path), str(path), variables=variables)
 
 
 def read_text(path: Path) -> str:
@@ -70,7 +70,8 @@ def read_text(path: Path) -> str:
     return decode_text(raw, str(path))
 
 
-def parse_document(text: str, name: str) -> Document:
+def parse_document(text: str, name: str, *, variables: bool = True) -> Document:
+    """Other tools' files are read without `variables`, since `${NAME}` is plain text to them."""
     text = _json_as_yaml(text.replace("\r\n", "\n").replace("\r", "\n"))
     if control := _FORBIDDEN.search(text):
         line = text.count("\n", 0, control.start()) + 1
@@ -79,7 +80,7 @@ def parse_document(text: str, name: str) -> Document:
         root = _Composer(yaml.parse(text, Loader=_LOADER), name).root()
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, name) from None
-    builder = _Builder(Document(name))
+    builder = _Builder(Document(name), variables)
     builder.document.data = builder.value(root, ()) if root else None
     return builder.document
 
@@ -209,8 +210,9 @@ class _Composer:
 class _Builder:
     """Makes plain data from nodes, with a copy for each alias."""
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: Document, variables: bool) -> None:
         self.document = document
+        self.variables = variables
         self.characters = 0
 
     def value(self, node: _Node, at: Location) -> Any:
@@ -230,7 +232,7 @@ class _Builder:
             return (
                 _WORDS[text.lower()] if text.lower() in _WORDS else (int if _INTEGER.fullmatch(text) else float)(text)
             )
-        return _VARIABLE.sub(lambda match: self.variable(match, at), text)
+        return _VARIABLE.sub(lambda match: self.variable(match, at), text) if self.variables else text
 
     def variable(self, match: re.Match[str], at: Location) -> str:
         if match[0] == "$${":

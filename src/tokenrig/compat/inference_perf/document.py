@@ -3,10 +3,10 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 from tokenrig.errors import TokenrigError
-from tokenrig.plan.yaml_file import MAX_CHARACTERS, Document, parse_document, read_text
+from tokenrig.plan.yaml_file import MAX_CHARACTERS, Document, parse_document, read_document, read_text
+from tokenrig.wording import first_few
 
 PLACEHOLDER = re.compile(r"REPLACE_ENV_([A-Za-z_][A-Za-z0-9_]*)")
 _WITH_DEFAULT = re.compile(PLACEHOLDER.pattern + r'(?:\+{4}default=([^\s"]*))?')
@@ -15,12 +15,9 @@ _MARKS = {"server": "base_url", "api": "type", "data": "type"}
 
 def recognises(path: Path) -> bool:
     try:
-        return is_config(parse(read_text(path), str(path)).data)
+        data = read_document(path, variables=False).data
     except TokenrigError:
         return False
-
-
-def is_config(data: Any) -> bool:
     if not isinstance(data, dict) or data.keys() & {"target", "deployment", "workload"}:
         return False
     return any(isinstance(data.get(section), dict) and key in data[section] for section, key in _MARKS.items())
@@ -39,12 +36,7 @@ def read_filled(path: Path, keep_unset: bool) -> Document:
             raise TokenrigError(f"{path}: the environment variable {match[1]} must be one line of text")
         return value
 
-    document = parse(_WITH_DEFAULT.sub(fill, read_text(path)), str(path))
+    document = parse_document(_WITH_DEFAULT.sub(fill, read_text(path)), str(path), variables=False)
     if not keep_unset and (unset := list(dict.fromkeys(PLACEHOLDER.findall(repr(document.data))))):
-        raise TokenrigError(f"{path}: REPLACE_ENV_ needs the environment to set {', '.join(unset[:10])}; export each")
+        raise TokenrigError(f"{path}: REPLACE_ENV_ needs the environment to set {first_few(unset, 10)}; export each")
     return document
-
-
-def parse(text: str, name: str) -> Document:
-    # inference-perf does not expand ${NAME}.
-    return parse_document(text.replace("${", "$${"), name)

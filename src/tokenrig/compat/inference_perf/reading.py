@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +9,13 @@ from pydantic import ValidationError
 
 from tokenrig.compat.inference_perf.config import Config
 from tokenrig.compat.inference_perf.config_data import FORMS, Block
-from tokenrig.compat.inference_perf.document import PLACEHOLDER, parse, read_filled
+from tokenrig.compat.inference_perf.document import PLACEHOLDER, read_filled
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.explain import dotted, explain
 from tokenrig.plan.keys import all_keys, type_at
 from tokenrig.plan.overrides import merged
-from tokenrig.plan.yaml_file import Document, Location
+from tokenrig.plan.yaml_file import Document, Location, parse_document
+from tokenrig.wording import near_miss
 
 _MOST_WARNINGS = 20
 _SHORT_NAMES = {"num_unique_system_prompts": "num_groups", "num_users_per_system_prompt": "num_prompts_per_group"}
@@ -59,7 +59,7 @@ def read_config(path: Path | None, flags: Mapping[str, str] = {}, keep_unset: bo
                 raise TokenrigError(f"{place(problem['loc'])}: {advice}") from None
         raise TokenrigError(explain(error, Config, place)) from None
     unknown = list(_take_unknown(config, ()))
-    warnings = [f"{place(at)}: unknown key, ignored{_near_miss(at, block)}" for at, block in unknown[:_MOST_WARNINGS]]
+    warnings = [f"{place(at)}: unknown key, ignored{_hint(at, block)}" for at, block in unknown[:_MOST_WARNINGS]]
     if len(unknown) > _MOST_WARNINGS:
         warnings.append(f"{len(unknown) - _MOST_WARNINGS} more unknown keys are ignored")
     return config, warnings
@@ -90,7 +90,7 @@ def _flag_value(name: str, text: str) -> Any:
         json.loads(text)
     except (ValueError, RecursionError):
         raise TokenrigError(f"--{name}: expected JSON; check its quotes and brackets") from None
-    return parse(text, f"--{name}").data
+    return parse_document(text, f"--{name}", variables=False).data
 
 
 def _take_unknown(value: Any, at: Location) -> Iterator[tuple[Location, Block]]:
@@ -106,12 +106,10 @@ def _take_unknown(value: Any, at: Location) -> Iterator[tuple[Location, Block]]:
             yield from _take_unknown(getattr(value, name), (*at, name))
 
 
-def _near_miss(at: Location, block: Block) -> str:
-    name = str(at[-1])[:60]
-    homes = [key[:-1] for key in all_keys(Config) if key[-1] == name]
-    if near := get_close_matches(name.lower(), type(block).model_fields, n=1, cutoff=0.8 if homes else 0.6):
-        return f"; did you mean {near[0]}?"
-    if not homes:
-        return ""
+def _hint(at: Location, block: Block) -> str:
+    name = str(at[-1])
+    if not (homes := [key[:-1] for key in all_keys(Config) if key[-1] == name]):
+        near = near_miss(name, type(block).model_fields)
+        return f"; did you mean {near}?" if near else ""
     home = min(homes, key=lambda home: (home[: len(at) - 1] != at[:-1], len(home)))
     return f"; does it belong under {'.'.join(home)}?" if home else "; does it belong at the top level?"

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tokenrig.errors import TokenrigError
-from tokenrig.plan.yaml_file import Document, parse_document, read_text
+from tokenrig.plan.yaml_file import Document, read_document
 
 Kind = Literal["aggregated", "disaggregated", "proxy"]
 MODES = ("e2e", "ctx_only", "gen_only")
@@ -31,5 +31,4 @@ def recognises(path: Path) -> bool:
 
 
 def read(path: Path) -> Document:
-    # TensorRT-LLM does not expand ${NAME}.
-    return parse_document(read_text(path).replace("${", "$${"), str(path))
+    return read_document(path, variables=False)
