@@ -30,6 +30,7 @@ _SUFFIXES = {"--export": (*_TABLES, ".md", ".html"), "--export-stages": _TABLES}
 )
 @click.option(
     "--export-stages",
+    "stages",
     multiple=True,
     metavar="FILE",
     help="Write .csv, .jsonl or .parquet (a row for each stage). Repeatable.",
