@@ -121,9 +121,15 @@ def test_a_worker_killed_under_load_ends_the_run_and_is_named(cli, tmp_path):
 def test_a_fatal_line_under_load_ends_the_run(engine):
     deployment = engine("""
         def complain():
+            import json
             while not os.path.exists("out/stages/0.journal"):
                 time.sleep(0.02)
             print("[Autotuner] skipping a tactic: CUDA out of memory")
+            print("Request chatcmpl-1 details: prompt: 'Why CUDA out of memory?', prompt_token_ids: None")
+            print('Request chatcmpl-1 JSON body: {"prompt":"Why CUDA out of memory?"}')
+            print("Generated response chatcmpl-1: output: 'An OutOfMemoryError means', finish_reason: length")
+            print("Receive OpenAI: obj={'prompt': 'Why CUDA out of memory?'}")
+            print(json.dumps({"timestamp": "", "event": "request.finished", "out": "An OutOfMemoryError means"}))
             print("Hang detected on rank 3")
         threading.Thread(target=complain, daemon=True).start()
         simulate()
@@ -240,7 +246,12 @@ def test_a_bad_folder_or_data_file_is_found_before_the_start(engine):
     assert not Path("pids").exists()
 
 
-def test_the_deployments_gpus_divide_the_throughput(engine):
+def test_the_deployments_gpus_are_recorded_and_divide_the_throughput(engine, nvidia_smi):
+    nvidia_smi("0, GPU-aa, 81559, 0, H100", "1, GPU-bb, 81559, 4, H100", "2, GPU-cc, 81559, 0, H100")
     run = tokenrig.run({"deployment": engine("simulate()", gpus=2, devices=[0, 1]), **SMALL, "out": "out"})
     stage = run.summary["stages"][0]
     assert stage["output_tokens_per_s_per_gpu"] == pytest.approx(stage["output_tokens_per_s"] / 2)
+    assert json.loads(Path("out/manifest.json").read_text())["server"]["deployment"]["gpus"] == [
+        {"index": "0", "uuid": "GPU-aa", "name": "H100", "memory_mib": 81559, "used_mib": 0},
+        {"index": "1", "uuid": "GPU-bb", "name": "H100", "memory_mib": 81559, "used_mib": 4},
+    ]

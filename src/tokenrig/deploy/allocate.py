@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from tokenrig.deploy.cards import card_for
 from tokenrig.deploy.machine import Machine
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.deployment import Deployment
@@ -66,17 +67,23 @@ def _assign_on(place: str, needs: list[Need], deployment: Deployment, machine: M
         result.total += max(need.count for need in waiting)
         result.notes.append(f"The engine chooses the GPUs of {_names(waiting)} on {place}; set devices to choose them.")
         return
+    cards = machine.cards() if place == HERE else ()
+
+    def identity(gpu: str) -> str:
+        """The same for a GPU's index and its UUID."""
+        return card.index if (card := card_for(gpu, cards)) else gpu
+
     if waiting:
-        pool = tuple(deployment.devices or machine.gpus())
-        pinned = {gpu for gpus in given.values() for gpu in gpus}
+        pool = tuple({identity(gpu): gpu for gpu in deployment.devices or machine.gpus()}.values())
+        pinned = {identity(gpu) for gpus in given.values() for gpu in gpus}
         if not pool and machine.dry_run:
             pool = tuple(map(str, range(len(pinned) + sum(need.count for need in waiting))))
             result.notes.append(f"No GPU was found here, so this dry run assumes {len(pool)}.")
-        free = [gpu for gpu in pool if gpu not in pinned]
+        free = [gpu for gpu in pool if identity(gpu) not in pinned]
         if len(free) < sum(need.count for need in waiting):
             if not deployment.share_gpus or len(pool) < max(need.count for need in waiting):
                 raise TokenrigError(_too_few(place, waiting, free, len(pool)))
-            free += [gpu for gpu in pool if gpu in pinned]
+            free += [gpu for gpu in pool if identity(gpu) in pinned]
         start = 0
         for need in waiting:
             given[need.name] = tuple(free[(start + step) % len(free)] for step in range(need.count))
@@ -84,7 +91,7 @@ def _assign_on(place: str, needs: list[Need], deployment: Deployment, machine: M
     users: dict[str, list[str]] = defaultdict(list)
     for name, gpus in given.items():
         for gpu in gpus:
-            users[gpu].append(name)
+            users[identity(gpu)].append(name)
     for gpu, names in users.items():
         if len(names) > 1:
             shared = f"GPU {gpu} of {place} is shared by {', '.join(names)}"

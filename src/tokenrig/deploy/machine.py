@@ -3,11 +3,13 @@
 import os
 import random
 import socket
-import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import takewhile
 
+from tokenrig.deploy.cards import Card, listed_cards
 from tokenrig.errors import TokenrigError
 from tokenrig.kvlink import nixl
 
@@ -18,16 +20,23 @@ _PORTS = range(15_000, 32_000)
 @dataclass(frozen=True)
 class Machine:
     free_ports: Callable[[int], int]  # the first of so many consecutive ports, never the same ones twice
-    gpus: Callable[[], tuple[str, ...]]  # a function, since asking the driver is slow
+    gpus: Callable[[], tuple[str, ...]]  # those that workers may have; a function, as the driver is slow to ask
     env: Mapping[str, str] = field(repr=False)
     dry_run: bool = False
     python: str = sys.executable
     has_nixl: Callable[[], bool] = nixl.available
+    cards: Callable[[], tuple[Card, ...]] = tuple  # all that the driver lists
 
 
 def this_machine(dry_run: bool = False) -> Machine:
     """A dry run counts its ports from 8000, so that it prints the same each time."""
-    return Machine(counted_ports(8000) if dry_run else _unused_ports(), _visible_gpus, dict(os.environ), dry_run)
+    env, cards = dict(os.environ), cache(listed_cards)
+
+    def gpus() -> tuple[str, ...]:
+        listed = env.get("CUDA_VISIBLE_DEVICES")
+        return tuple(card.index for card in cards()) if listed is None else devices_in(listed)
+
+    return Machine(counted_ports(8000) if dry_run else _unused_ports(), gpus, env, dry_run, cards=cards)
 
 
 def counted_ports(first: int) -> Callable[[int], int]:
@@ -64,18 +73,7 @@ def _is_free(port: int) -> bool:
     return True
 
 
-def _visible_gpus() -> tuple[str, ...]:
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is not None:
-        return devices_in(listed)
-    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
-    try:
-        return tuple(subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.split())
-    except (OSError, subprocess.SubprocessError):
-        return ()
-
-
 def devices_in(listed: str) -> tuple[str, ...]:
-    """The GPUs in a value of CUDA_VISIBLE_DEVICES."""
+    """The GPUs in a value of CUDA_VISIBLE_DEVICES, which CUDA reads up to the first entry that names none."""
     names = (name.strip() for name in listed.split(","))
-    return tuple(name for name in names if name not in ("", "-1", "NoDevFiles"))
+    return tuple(takewhile(lambda name: name not in ("", "-1", "NoDevFiles"), names))

@@ -6,11 +6,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from tokenrig.deploy import logs
+from tokenrig.deploy.cards import Card, cards_given
 from tokenrig.deploy.engines import render
 from tokenrig.deploy.guarded import Guarded
 from tokenrig.deploy.layout import Layout, Process
@@ -40,13 +42,14 @@ class Running:
         self,
         deployment: Deployment,
         layout: Layout,
+        cards: list[Card],
         folder: Path,
         secrets: tuple[str, ...],
         notify: Notify,
         interrupted: Callable[[], object],
     ) -> None:
         self.deployment, self.layout, self.folder = deployment, layout, folder
-        self.url = layout.url
+        self.url, self._cards = layout.url, cards
         inherited = (
             value
             for name, value in os.environ.items()
@@ -72,6 +75,7 @@ class Running:
         return {
             "engine": self.deployment.engine,
             "transfer": self.layout.transfer,
+            "gpus": [asdict(card) for card in self._cards],
             "processes": [
                 {
                     "name": process.name,
@@ -199,9 +203,12 @@ def deployed(
     interrupted: Callable[[], object] = lambda: False,
 ) -> Iterator[Running]:
     """Yields once every process is healthy; on leaving, none is left. Logs and config files go into `folder`."""
-    layout = render(deployment, folder.absolute(), this_machine())
-    running = Running(deployment, layout, folder, secrets, notify, interrupted)
-    for note in layout.notes:
+    machine = this_machine()
+    layout = render(deployment, folder.absolute(), machine)
+    on_gpus = [process for process in layout.processes if process.local and process.gpus]
+    cards, card_notes = cards_given(on_gpus, machine.cards() if on_gpus else (), machine.env)
+    running = Running(deployment, layout, cards, folder, secrets, notify, interrupted)
+    for note in (*layout.notes, *card_notes):
         notify(scrub(note, running.secrets))
     try:
         running.start()
