@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support.cli import session_processes, wait_until
@@ -15,6 +16,7 @@ from support.netns import hosts
 from tokenrig.kvlink import nixl
 
 QUICK = ("--sizes", "1000,2MiB", "--repeats", "2")
+SHAPE = ("--layers", "32", "--kv-heads", "8", "--head-dim", "128")
 # Each is loaded by the NIXL processes of one environment. The transfers are real, but go wrong.
 FAULTS = {
     "stale": "if len(calls) > 1: local, remote = [(local[0][0], 1)], [(remote[0][0], 1)]",
@@ -65,6 +67,10 @@ def kinds(link):
     return {finding["kind"] for finding in link["findings"]} - {"counters_disagree"}
 
 
+def with_gpus(count):
+    return f"PYTHONPATH={Path(__file__).with_name('pretend_gpus')} PRETEND_GPUS={count}"
+
+
 def faulty(folder, fault):
     (folder / fault).mkdir()
     (folder / fault / "sitecustomize.py").write_text(
@@ -92,10 +98,52 @@ def test_transports_are_named_and_a_failure_does_not_stop_the_rest(start):
 
 
 def test_the_text_report(start):
-    shape = ("--layers", "32", "--kv-heads", "8", "--head-dim", "128")
-    text = " ".join(ended(start(*QUICK, *shape, "--op", "write", *each("UCX_MM_ERROR_HANDLING=n")), 0).split())
+    text = " ".join(ended(start(*QUICK, *SHAPE, "--op", "write", *each("UCX_MM_ERROR_HANDLING=n")), 0).split())
     for words in ("host memory", "2 MiB", "4,096 tokens is 512 MiB", "extrapolated", "messages fell back to TCP"):
         assert words in text
+
+
+def test_the_keys_of_the_json(start):
+    envs = each(with_gpus(1), with_gpus(0))
+    result = json.loads(ended(start(*QUICK, *SHAPE, *envs, "--memory", "gpu", "--json"), 1))
+    measured, failed = result["environments"]
+    assert measured.keys() == failed.keys()
+    parts = [
+        (result, "block_bytes complete environments exit_code format kv_cache memory op"),
+        (result["kv_cache"], "attention bytes bytes_per_token dtype layers prompt_tokens upper_bound"),
+        (
+            measured,
+            "active_messages env failure findings gpus interfaces kv_transfer name payload peer_env same_gpu "
+            "same_host sizes through_host",
+        ),
+        (measured["gpus"][0], "name uuid"),
+        (measured["sizes"][0], "bytes gb_per_s latency_ms"),
+        (measured["sizes"][0]["latency_ms"], "count max min p50"),
+        (measured["kv_transfer"], "extrapolated ms"),
+        (measured["findings"][0], "advice kind seen"),
+        (failed["failure"], "kind seen"),
+    ]
+    assert [sorted(part) for part, _ in parts] == [keys.split() for _, keys in parts]
+
+
+def test_gpu_ends_take_two_gpus_where_there_are_two_and_say_so_where_not(start):
+    out = ended(start(*QUICK, *SHAPE, "--memory", "gpu", *each(with_gpus(1), with_gpus(2))), 0)
+    heading, one, two = " ".join(out.split()).split("GPUs Pretend")
+    assert "This is GPU memory" in heading
+    for words in ("(GPU-00000000) at both ends", "ms within one GPU", "say nothing of NVLink"):
+        assert (words in one, words in two) == (True, False)
+    assert "(GPU-00000000) and Pretend (GPU-01010101)" in two
+
+
+def test_gpu_failures_name_the_cause(start):
+    envs = each("CUDA_VISIBLE_DEVICES=", with_gpus(0), f"{with_gpus(1)} PRETEND=full", f"{with_gpus(1)} PRETEND=lossy")
+    hidden, none, full, lossy = (
+        link["failure"] for link in links(start(*QUICK, "--memory", "gpu", "--json", *envs), 1)
+    )
+    assert "--memory host" in hidden["seen"]
+    assert "--memory host" in none["seen"]
+    assert "smaller --sizes" in full["seen"]
+    assert lossy["kind"] == "corrupted"
 
 
 def test_nothing_measured_is_exit_2(start):

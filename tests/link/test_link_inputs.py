@@ -40,6 +40,7 @@ TABLES = """
         ("--listen :7300", "HOST:PORT"),
         ("--connect 127.0.0.1:70000", "HOST:PORT"),
         ("--listen 127.0.0.1:0 --op write", "--op does not go with --listen"),
+        ("--listen 127.0.0.1:0 --memory gpu", "--memory does not go with --listen"),
         ("--timeout nan", "--timeout"),
         ("--prompt-tokens 5", "--model-config"),
         ("--model-config missing.json", "No such file"),
@@ -85,19 +86,20 @@ def test_implied_time(size, ms, beyond):
     [("tcp/eth0", 1.0, True), ("tcp/eth0", 0.1, False), ("cma/memory", 0.1, True), ("cma/memory", 1.0, False)],
 )
 def test_counters_are_compared_with_what_ucx_says(payload, share, agree):
-    link = {"payload": [payload], "active_messages": None, "same_host": False, "sizes": [{"bytes": 1 << 24}]}
-    found = [finding["kind"] for finding in findings(link | {"interfaces": {"eth0": share}})]
+    link = {"payload": [payload], "active_messages": None, "sizes": [{"bytes": 1 << 24}]}
+    link |= {"same_host": False, "same_gpu": None, "through_host": None, "interfaces": {"eth0": share}}
+    found = [finding["kind"] for finding in findings(link)]
     assert found == ([] if agree else ["counters_disagree"])
 
 
 def test_the_transport_is_that_of_the_peer_and_the_length():
-    assert transports(TABLES, "read", [4096]) == ["tcp/eth0"]
-    assert transports(TABLES, "read", [4097]) == ["rc_mlx5/mlx5_0:1", "rc_mlx5/mlx5_1:1"]
-    assert transports(TABLES, "write", [4096]) == []
+    assert transports(TABLES, "read", "host", [4096]) == ["tcp/eth0"]
+    assert transports(TABLES, "read", "host", [4097]) == ["rc_mlx5/mlx5_0:1", "rc_mlx5/mlx5_1:1"]
+    assert transports(TABLES, "write", "host", [4096]) == []
 
 
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from(TABLES.splitlines()) | st.text("|.09Kinf/ ")))
 def test_a_jumbled_log_yields_only_names_that_it_holds(lines):
     log = "\n".join(lines)
-    assert all(name in log for name in transports(log, "read", [1, 5000]))
+    assert all(name in log for name in transports(log, "read", "host", [1, 5000]))

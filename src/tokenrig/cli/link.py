@@ -23,6 +23,7 @@ from tokenrig.report.text import clean
 from tokenrig.runner.signals import catch_signals
 
 _COUNT = click.IntRange(1, 1 << 24)
+_MEMORY = click.Choice(["host", "gpu"])
 _SHAPE = ("model_config", "layers", "kv_heads", "head_dim", "dtype")
 
 
@@ -69,7 +70,7 @@ def _trial(flags: dict[str, Any], given: set[str]) -> Trial:
     timeout = _timeout(flags["timeout"] or "60")
     shape = [flags[name] for name in (*_SHAPE, "prompt_tokens")]
     cache = kv_cache(*shape) if given & {*_SHAPE, "prompt_tokens"} else None
-    return Trial(flags["op"], sizes, block, flags["repeats"], timeout, cache)
+    return Trial(flags["memory"], flags["op"], sizes, block, flags["repeats"], timeout, cache)
 
 
 def _need_nixl() -> None:
@@ -78,6 +79,7 @@ def _need_nixl() -> None:
 
 
 @click.command("link")
+@click.option("--memory", type=_MEMORY, default="host", show_default=True, help="Where the blocks are, at both ends.")
 @click.option("--sizes", default="4KiB,1MiB,16MiB,128MiB", show_default=True, help="Bytes in one transfer.")
 @click.option("--block-size", default="64KiB", show_default=True, help="Transfers are split into blocks of this size.")
 @click.option("--op", type=click.Choice(["read", "write"]), default="read", show_default=True, help="Pull or push.")
@@ -95,7 +97,7 @@ def _need_nixl() -> None:
 @click.option("--json", is_flag=True, help="Print the result as JSON.")
 @click.pass_context
 def command(context: click.Context, /, **flags: Any) -> None:
-    """Measure the KV-cache link (NIXL over UCX, host memory) and name the transport in use.
+    """Measure the KV-cache link (NIXL over UCX) and name the transport in use.
 
     Exit codes: 0 every transfer arrived intact; 1 one was corrupted, or an environment failed; 2 nothing was measured.
     """

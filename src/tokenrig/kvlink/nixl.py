@@ -1,4 +1,4 @@
-"""A NIXL agent that moves host memory over UCX. NIXL is optional, and is imported only when an agent is made."""
+"""A NIXL agent that moves host or GPU memory over UCX. NIXL is optional, and is imported when an agent is made."""
 
 import ctypes
 import mmap
@@ -15,6 +15,7 @@ from uuid import uuid4
 INSTALL = "pip install --no-deps nixl-cu12==1.5.1"
 
 Operation = Literal["read", "write"]
+Memory = Literal["host", "gpu"]
 Span = tuple[int, int]  # an address and a length
 
 
@@ -43,16 +44,15 @@ def _attempt(what: str) -> Iterator[None]:
 class Agent:
     """One end of a link, for one thread at a time. UCX reads its environment when this is made."""
 
-    def __init__(self, name: str | None = None) -> None:
+    def __init__(self) -> None:
         module_name = _module_name()
         if module_name is None:
             raise NixlError(f"NIXL is not installed; run: {INSTALL}")
-        self.name = name or f"tokenrig-{uuid4().hex[:12]}"
         self._buffers: list[mmap.mmap] = []  # kept, since peers may use them for as long as the agent lives
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
         with _attempt("start UCX"):
             nixl = import_module(module_name)
-            self._agent = nixl.nixl_agent(self.name, nixl.nixl_agent_config(backends=["UCX"]))
+            self._agent = nixl.nixl_agent(f"tokenrig-{uuid4().hex[:12]}", nixl.nixl_agent_config(backends=["UCX"]))
 
     def register(self, size: int) -> tuple[mmap.mmap, int]:
         """A new buffer that peers may read and write, and its address. Call this before `metadata`."""
@@ -62,6 +62,11 @@ class Agent:
             self._agent.register_memory([(address, size, 0, "")], "DRAM")
         self._buffers.append(buffer)
         return buffer, address
+
+    def register_gpu(self, span: Span, ordinal: int) -> None:
+        """The same for GPU memory, which the caller has allocated."""
+        with _attempt(f"register {span[1]} bytes of GPU memory"):
+            self._agent.register_memory([(*span, ordinal, "")], "VRAM")
 
     def metadata(self) -> bytes:
         with _attempt("describe this agent"):
@@ -80,16 +85,21 @@ class Agent:
         local: Sequence[Span],
         remote: Sequence[Span],
         *,
+        gpus: tuple[int, int] | None = None,
         notice: bytes = b"",
         timeout: float = 30,
     ) -> float:
         """Blocks until the spans have moved, and returns the seconds from posting to completion.
 
-        The peer then finds `notice`, unless it is empty, among its `notices`.
+        For GPU memory, `gpus` has our ordinal and the peer's. The peer then finds `notice`, unless it is empty, among
+        its `notices`.
         """
         agent = self._agent
         with _attempt(operation):
-            ours, theirs = (agent.get_xfer_descs([(*span, 0) for span in spans], "DRAM") for spans in (local, remote))
+            ours, theirs = (
+                agent.get_xfer_descs([(*span, ordinal) for span in spans], "VRAM" if gpus else "DRAM")
+                for spans, ordinal in zip((local, remote), gpus or (0, 0), strict=True)
+            )
             handle = agent.initialize_xfer(operation.upper(), ours, theirs, peer, notice)
             try:
                 start = time.perf_counter()

@@ -4,35 +4,48 @@ The line of lanes at UCX_LOG_LEVEL=info is no substitute: it names tcp while the
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Literal
+
+from tokenrig.kvlink.nixl import Memory
 
 Traffic = Literal["read", "write", "active messages"]
 
-_TITLES: dict[Traffic, re.Pattern[str]] = {
-    "read": re.compile(r"remote memory read .*into host memory"),
-    "write": re.compile(r"remote memory write .*from host memory"),
-    "active messages": re.compile(r"active message .*from host memory"),
+_TITLES: dict[Traffic, str] = {
+    "read": r"remote memory read .*into ",
+    "write": r"remote memory write .*from ",
+    "active messages": r"active message .*from ",
 }
+_MEMORIES: dict[Memory, str] = {"host": "host memory", "gpu": "cuda"}
 _SCOPE = re.compile(r"(\S+) cfg#\d+")
 _RANGE = re.compile(r"(\d{1,20})([KMGT]?)(?:\.\.(?:(\d{1,20})([KMGT]?)|(inf)))?")
+_THROUGH_HOST = re.compile(r"software emulation|copy-in|copy-out|cuda_copy|frag host")
 _LANE = re.compile(r"\b[a-z]\w*/[\w.:-]+")
 
 
-def transports(log_text: str, traffic: Traffic, lengths: Iterable[int]) -> list[str]:
+def transports(log_text: str, traffic: Traffic, memory: Memory, lengths: Iterable[int]) -> list[str]:
     """Such as ["cma/memory"]: what carries messages of these lengths to a peer. Empty if the log does not say."""
-    lengths = set(lengths)
-    found: set[str] = set()
+    return sorted({lane for _, lanes in _choices(log_text, traffic, memory, lengths) for lane in _LANE.findall(lanes)})
+
+
+def through_host(log_text: str, traffic: Traffic, lengths: Iterable[int]) -> bool | None:
+    """Whether GPU memory is copied to the host on its way, for any of these lengths. None if the log does not say."""
+    methods = [method for method, _ in _choices(log_text, traffic, "gpu", lengths)]
+    return any(map(_THROUGH_HOST.search, methods)) if methods else None
+
+
+def _choices(log_text: str, traffic: Traffic, memory: Memory, lengths: Iterable[int]) -> Iterator[tuple[str, str]]:
+    """The method and the lanes in each row that applies."""
+    lengths, title = set(lengths), re.compile(_TITLES[traffic] + _MEMORIES[memory])
     to_peer = wanted = False
     for line in log_text.splitlines():
         cells = [cell.strip() for cell in line.split("|")[1:-1]]
         if len(cells) == 1 and (scope := _SCOPE.search(cells[0][-100:])):
             to_peer, wanted = scope[1] != "self", False
         elif len(cells) == 1:
-            wanted = wanted or (to_peer and bool(_TITLES[traffic].match(cells[0])))
+            wanted = wanted or (to_peer and bool(title.match(cells[0])))
         elif len(cells) == 3 and wanted and any(_covers(cells[0], length) for length in lengths):
-            found.update(_LANE.findall(cells[2]))
-    return sorted(found)
+            yield cells[1], cells[2]
 
 
 def _covers(cell: str, length: int) -> bool:

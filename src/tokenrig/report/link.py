@@ -9,12 +9,16 @@ from tokenrig.report.text import styled, wrapped
 
 _Data = Mapping[str, Any]
 _COLUMN_GROUP_WIDTH = 22
+_MEMORIES = {
+    "host": "This is host memory. GPU memory takes other paths: measure it with --memory gpu.",
+    "gpu": "This is GPU memory.",
+}
 
 
 def link_report(result: _Data, width: int) -> str:
     links = result["environments"]
     heading = f"NIXL {result['op']}s over UCX, in blocks of up to {_size(result['block_bytes'])}."
-    lines = wrapped(f"{heading} This is host memory: GPU memory takes other paths, and is not measured.", width)
+    lines = wrapped(f"{heading} {_MEMORIES[result['memory']]}", width)
     measured = [(number, link) for number, link in enumerate(links, 1) if link["sizes"]]
     across = max(1, width // _COLUMN_GROUP_WIDTH - 1)
     for start in range(0, len(measured), across):
@@ -58,8 +62,12 @@ def _cache_size(cache: _Data) -> str:
 
 def _details(link: _Data, width: int) -> list[str]:
     facts = {}
+    if link["gpus"]:
+        near, far = (f"{gpu['name']} ({gpu['uuid'][:12]})" for gpu in link["gpus"])
+        facts["GPUs"] = f"{near} at both ends" if link["same_gpu"] else f"{near} and {far}"
     if link["sizes"]:
-        facts["payload"] = ", ".join(link["payload"] or ["unknown"])
+        detour = ", through host memory" if link["through_host"] else ""
+        facts["payload"] = ", ".join(link["payload"] or ["unknown"]) + detour
         facts["active messages"] = ", ".join(link["active_messages"] or ["unknown"])
         shares = ", ".join(
             f"{name} counted {share:.2f}x the payload" for name, share in (link["interfaces"] or {}).items()
@@ -67,7 +75,7 @@ def _details(link: _Data, width: int) -> list[str]:
         facts["interfaces"] = "unknown" if link["interfaces"] is None else shares or "none counted the payload"
     if implied := link["kv_transfer"]:
         how = "extrapolated beyond the sizes measured" if implied["extrapolated"] else "from the sizes measured"
-        facts["KV transfer"] = f"{figure(implied['ms'])} ms, {how}"
+        facts["KV transfer"] = f"{figure(implied['ms'])} ms{' within one GPU' if link['same_gpu'] else ''}, {how}"
     facts["environment"] = _variables(link["env"])
     if link["peer_env"] not in (None, link["env"]):
         facts["at the other end"] = _variables(link["peer_env"])

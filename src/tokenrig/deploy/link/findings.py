@@ -17,7 +17,21 @@ def findings(link: Mapping[str, Any]) -> Iterator[dict[str, str]]:
             "UCX did not print which transport it chose.",
             "Leave UCX_PROTO_INFO and UCX_LOG_FILE unset.",
         )
-    if link["same_host"] and tcp_payload:
+    if link["same_gpu"]:
+        yield _finding(
+            "same_gpu",
+            "Both ends are on one GPU, so these figures say nothing of NVLink, PCIe or a network between two.",
+            "Make two GPUs visible, or use --listen and --connect.",
+        )
+    if link["through_host"]:
+        yield _finding(
+            "gpu_fallback",
+            f"The payload fell back to a slow path: copied to host memory, then over {', '.join(link['payload'])}.",
+            "Allow cuda_ipc in UCX_TLS, and let each end see both GPUs. Containers must share their PID namespace."
+            if link["same_host"]
+            else "A direct path between hosts needs an RDMA device in UCX_NET_DEVICES, and GPUDirect RDMA.",
+        )
+    elif link["same_host"] and tcp_payload:
         yield _finding(
             "tcp_fallback",
             "Both ends are on one host, but the payload fell back to TCP.",

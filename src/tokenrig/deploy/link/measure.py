@@ -12,8 +12,8 @@ from tokenrig.deploy.link.end import LocalEnd, effective_env, shown_env
 from tokenrig.deploy.link.findings import findings
 from tokenrig.deploy.link.remote import Address, connected
 from tokenrig.deploy.link.shape import implied_transfer
-from tokenrig.kvlink.nixl import Operation
-from tokenrig.kvlink.protocols import transports
+from tokenrig.kvlink.nixl import Memory, Operation
+from tokenrig.kvlink.protocols import through_host, transports
 
 _NOTICE_BYTES = 16
 _End = LocalEnd | m.Channel
@@ -21,6 +21,7 @@ _End = LocalEnd | m.Channel
 
 @dataclass(frozen=True)
 class Trial:
+    memory: Memory
     operation: Operation
     sizes: Sequence[int]  # ascending
     block: int
@@ -59,7 +60,7 @@ def measure(
     return {
         "format": 1,
         "complete": not interrupted,
-        "memory": "host",
+        "memory": trial.memory,
         "op": trial.operation,
         "block_bytes": trial.block,
         "kv_cache": trial.kv_cache,
@@ -77,16 +78,26 @@ def _exit_code(links: Sequence[Mapping[str, Any]]) -> int:
 
 def _blank(given: Mapping[str, str]) -> dict[str, Any]:
     name = " ".join(f"{key}={value}" for key, value in shown_env(given).items()) or "default"
-    unknown = ("peer_env", "same_host", "payload", "active_messages", "interfaces", "kv_transfer", "failure")
-    return {"name": name, "env": shown_env(effective_env(given)), "sizes": [], "findings": [], **dict.fromkeys(unknown)}
+    return {
+        "name": name,
+        "env": shown_env(effective_env(given)),
+        "sizes": [],
+        "findings": [],
+        **dict.fromkeys(("peer_env", "same_host", "gpus", "same_gpu", "payload", "through_host", "active_messages")),
+        **dict.fromkeys(("interfaces", "kv_transfer", "failure")),
+    }
 
 
 def _measure_one(trial: Trial, index: int, near: LocalEnd, far: _End, link: dict[str, Any]) -> None:
     """Fills in `link` as it goes, so that what was measured outlives a failure or a signal."""
     try:
-        ours, theirs = (m.expect(end.ask(m.Start(index, trial.sizes[-1])), m.Ready) for end in (near, far))
+        ours = _start(trial, index, near, gpu=0)
+        theirs = _start(trial, index, far, gpu=1 if isinstance(far, LocalEnd) else 0)
         link["peer_env"] = theirs.env
         link["same_host"] = isinstance(far, LocalEnd) or (ours.host and theirs.host and ours.host == theirs.host)
+        if ours.gpu and theirs.gpu:
+            link["gpus"] = [{"name": gpu.name, "uuid": gpu.uuid} for gpu in (ours.gpu, theirs.gpu)]
+            link["same_gpu"] = ours.gpu.uuid == theirs.gpu.uuid
         for size in trial.sizes:
             _warm_up, *moves = (_checked_move(trial, size, near, far, theirs) for _ in range(trial.repeats + 1))
             times = [move.seconds * 1000 for move in moves]
@@ -98,6 +109,10 @@ def _measure_one(trial: Trial, index: int, near: LocalEnd, far: _End, link: dict
     finally:
         if link["sizes"]:
             _conclude(trial, near.log(), link)
+
+
+def _start(trial: Trial, index: int, end: _End, gpu: int) -> m.Ready:
+    return m.expect(end.ask(m.Start(index, trial.sizes[-1], gpu if trial.memory == "gpu" else None)), m.Ready)
 
 
 def _checked_move(trial: Trial, size: int, near: LocalEnd, far: _End, peer: m.Ready) -> m.Moved:
@@ -122,9 +137,11 @@ def _interface_shares(moves: Sequence[m.Moved], size: int) -> dict[str, float] |
 
 def _conclude(trial: Trial, log: str, link: dict[str, Any]) -> None:
     sizes = [each["bytes"] for each in link["sizes"]]
-    lengths = {min(size, trial.block) for size in sizes} | {size % trial.block for size in sizes}
-    link["payload"] = transports(log, trial.operation, lengths - {0}) or None
-    link["active_messages"] = transports(log, "active messages", [_NOTICE_BYTES]) or None
+    lengths = {min(size, trial.block) for size in sizes} | {size % trial.block for size in sizes if size % trial.block}
+    link["payload"] = transports(log, trial.operation, trial.memory, lengths) or None
+    if trial.memory == "gpu":
+        link["through_host"] = through_host(log, trial.operation, lengths)
+    link["active_messages"] = transports(log, "active messages", "host", [_NOTICE_BYTES]) or None
     link["findings"] = list(findings(link))
     if trial.kv_cache and not link["failure"]:
         link["kv_transfer"] = implied_transfer(trial.kv_cache["bytes"], link["sizes"])

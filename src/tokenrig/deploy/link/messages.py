@@ -7,6 +7,7 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta
 
+from tokenrig.kvlink.cuda import Gpu
 from tokenrig.kvlink.nixl import Operation
 
 VERSION = 1
@@ -38,12 +39,14 @@ class Start(Message):
 
     index: Count
     size: Size
+    gpu: Count | None  # the ordinal to prefer, or None for host memory
 
 
 class Ready(Message):
     metadata: bytes
     address: Count
     host: str | None
+    gpu: Gpu | None
     env: dict[str, str]
 
 
