@@ -1,26 +1,66 @@
 """What acting as any other tool involves."""
 
+import argparse
 import os
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import NoReturn
 
+from tokenrig.errors import TokenrigError
+from tokenrig.plan.load import Stage
 from tokenrig.plan.schema import Plan
 from tokenrig.record.progress import View
 from tokenrig.report.live import PlainView
 from tokenrig.runner.result import Run
-from tokenrig.runner.run import run_plan
+from tokenrig.runner.run import finished
+from tokenrig.runner.session import Session, open_session
+from tokenrig.runner.signals import catch_signals
+
+SIGNALLED = 128  # an exit status above this is a signal's
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        # argparse repeats an ambiguous flag whole, and its value may be a key.
+        message = re.sub(r"(?s)=.*(?= could match)", "", message)
+        raise TokenrigError(f"{message[:300]}; see `{self.prog} --help`")
+
+
+def show(text: str) -> None:
+    with suppress(BrokenPipeError):  # the files are still wanted
+        print(text + "\n", end="", flush=True)
 
 
 def warn(text: str) -> None:
     PlainView().note(f"tokenrig: {text}")
 
 
-def run_beside(plan: Plan, folder: Path, view: View, runner: Callable[[Plan, View], Run] = run_plan) -> Run:
-    """Run the plan into a new run directory in the tool's output folder, and say what the tool's files cannot."""
-    names = ("tokenrig-run" + (f"-{number}" if number > 1 else "") for number in count(1))
-    out = next(folder / name for name in names if not os.path.lexists(folder / name))
-    run = runner(plan.model_copy(update={"out": str(out)}), view)
+def error_status(error: TokenrigError, strict: bool) -> int:
+    """Every one of these tools exits 1 when it cannot run. In strict mode the error goes on, as tokenrig's own do."""
+    if strict:
+        raise error
+    for line in str(error).split("\n"):
+        warn(f"error: {line}")
+    return 1
+
+
+def free_run_name(is_taken: Callable[[str], bool], prefix: str = "") -> str:
+    names = (f"{prefix}tokenrig-run" + (f"-{number}" if number > 1 else "") for number in count(1))
+    return next(name for name in names if not is_taken(name))
+
+
+def run_beside(
+    plan: Plan, folder: Path, view: View, measure: Callable[[Session], None], heaviest: Stage | None = None
+) -> Run:
+    """Measure into a new run directory in the tool's output folder, and say what the tool's files cannot."""
+    out = folder / free_run_name(lambda name: os.path.lexists(folder / name))
+    with catch_signals(view.note) as signals:
+        with open_session(plan.model_copy(update={"out": str(out)}), view, signals, heaviest) as session:
+            measure(session)
+        run = finished(session, view)
     if run.summary["simulated"]:
         warn("SIMULATED: these numbers come from the simulator, not from a real engine")
     for number, stage in enumerate(run.summary["stages"], 1):

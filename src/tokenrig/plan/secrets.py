@@ -85,7 +85,7 @@ def deployment_secrets(deployment: Deployment) -> tuple[str, ...]:
     return _longest_first(set(found))
 
 
-def _is_secret_name(name: str) -> bool:
+def is_secret_name(name: str) -> bool:
     return _SECRET_FIELD.search(name) is not None
 
 
@@ -96,18 +96,18 @@ def public_command(words: Sequence[str], secrets: tuple[str, ...]) -> list[str]:
 
 def public_env(env: Mapping[str, str], secrets: tuple[str, ...]) -> dict[str, str]:
     """An environment without these secrets, or the values of variables whose names look like keys."""
-    return {name: HIDDEN if _is_secret_name(name) else scrub(value, secrets) for name, value in env.items()}
+    return {name: HIDDEN if is_secret_name(name) else scrub(value, secrets) for name, value in env.items()}
 
 
 def _public_launch(data: Any, found: list[str], is_secret: bool = False) -> Any:
     """Part of a deployment with its secrets hidden. They are added to `found`."""
     if isinstance(data, Mapping):
-        return {key: _public_launch(value, found, _is_secret_name(key)) for key, value in data.items()}
+        return {key: _public_launch(value, found, is_secret_name(key)) for key, value in data.items()}
     if isinstance(data, list):
         public, flag = [], ""
         for item in data:
             is_flag = isinstance(item, str) and item.startswith("-")
-            public.append(_public_launch(item, found, is_secret or (_is_secret_name(flag) and not is_flag)))
+            public.append(_public_launch(item, found, is_secret or (is_secret_name(flag) and not is_flag)))
             if is_flag:
                 flag = "" if "=" in item else item
             elif flag != "--api-key":  # the one that takes several values
@@ -166,4 +166,4 @@ def _secret_values(data: Any) -> Iterator[str]:
 
 
 def _is_secret(key: str, value: Any) -> bool:
-    return isinstance(value, str) and _is_secret_name(key)
+    return isinstance(value, str) and is_secret_name(key)

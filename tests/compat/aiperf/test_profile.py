@@ -12,7 +12,7 @@ from tokenrig.compat.aiperf import layout, pairs
 from tokenrig.compat.aiperf.flags import OWN_AFFAIRS, UNWRITTEN, parse_flags
 from tokenrig.compat.aiperf.main import main
 from tokenrig.compat.aiperf.records import Rules, request_metrics
-from tokenrig.compat.aiperf.translate import to_plan
+from tokenrig.compat.aiperf.translate import notes, to_plan
 from tokenrig.errors import TokenrigError
 from tokenrig.record.model import RequestRecord
 
@@ -224,3 +224,22 @@ def test_the_page_lists_what_is_refused_or_idle():
         with pytest.raises(TokenrigError, match="not supported"):
             parse_flags(["-m", "m", flag.replace("*", "x")])
     assert [names for names in OWN_AFFAIRS | UNWRITTEN if f"`{names.split()[0]}`" not in DIFFERENCES] == []
+
+
+@pytest.mark.parametrize(
+    ("flag", "partner"),
+    [
+        ("--num-prefix-prompts 4", "--prefix-prompt-length 9"),
+        ("--prefix-prompt-length 9", "--num-prefix-prompts 4"),
+        ("--osl-stddev 3", "--osl 9"),
+        ("--arrival-pattern constant", "--request-rate 2"),
+        ("--request-cancellation-delay 1", "--request-cancellation-rate 5"),
+        ("--conversation-turn-delay-mean 5", "--conversation-turn-mean 2"),
+    ],
+)
+def test_a_flag_that_lacks_its_partner_gets_a_note(flag, partner):
+    def notes_of(flags):
+        return list(notes(parse_flags(["-m", "m", *flags.split()])))
+
+    assert [note.partition(":")[0] for note in notes_of(flag)] == flag.split()[:1]
+    assert notes_of(f"{flag} {partner}") == []

@@ -4,13 +4,16 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from support.servers import CHUNKED, Scripted, chunk, head
 
 from tokenrig.compat.bench_serve import flags
 from tokenrig.compat.bench_serve.block import vllm_block
 from tokenrig.compat.bench_serve.datasets import length_range
 from tokenrig.compat.bench_serve.figures import Figures
 from tokenrig.compat.bench_serve.options import settle
+from tokenrig.compat.bench_serve.side_calls import Server
 from tokenrig.errors import TokenrigError
+from tokenrig.plan.target import Target
 from tokenrig.record.server import ServerPage
 
 CHAT = "--backend openai-chat --endpoint /v1/chat/completions"
@@ -150,3 +153,32 @@ def test_bad_flags_are_refused_by_name(act, model, scripted, given):
 def test_the_docs_list_every_flag_that_does_not_work():
     page = (Path(__file__).parents[3] / "docs/differences.md").read_text()
     assert [name for name in flags.REFUSED | flags.IGNORED if f"`{flags.spelled(name)}`" not in page] == []
+
+
+def test_a_broken_row_is_named_and_not_skipped(act, model, scripted, tmp_path):
+    (tmp_path / "rows.json").write_text("[\n5]")
+    flags = f"--base-url {scripted().url} --model {model} --dataset-name sharegpt --dataset-path rows.json"
+    status, _, errors = act("vllm", flags)
+    assert status == 1
+    assert "rows.json, line 2: is not a JSON object" in errors
+
+
+def test_an_ambiguous_flag_does_not_repeat_its_value(act):
+    with pytest.raises(TokenrigError, match="--h could match") as caught:
+        act("vllm", "--h=X-Key=s3cret")
+    assert "s3cret" not in str(caught.value)
+
+
+def test_side_calls_read_only_the_start_of_an_endless_reply(stack):
+    class Endless(Scripted):
+        def converse(self, sock, number):
+            sock.sendall(head(CHUNKED))
+            while True:
+                sock.sendall(chunk(b" " * (1 << 20)))
+
+    server = Server(Target(url=stack.enter_context(Endless()).url))
+    server.wait(1)
+    server.profile("start")
+    assert server.energy() is None
+    with pytest.raises(TokenrigError, match="lists no model"):
+        server.first_model()

@@ -7,7 +7,9 @@ from record.handmade import MS, request, store
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tokenrig.compat.inference_perf.config import Config
-from tokenrig.compat.inference_perf.reports import analyze, needs_text, write_reports
+from tokenrig.compat.inference_perf.reports import needs_text
+from tokenrig.compat.inference_perf.reports.charts import analyze
+from tokenrig.compat.inference_perf.reports.write import write_reports
 from tokenrig.errors import TokenrigError
 from tokenrig.record import files
 from tokenrig.record.server import ServerPage, append_line

@@ -5,13 +5,8 @@ from dataclasses import dataclass
 
 from tokenrig.compat.aiperf.records import is_error, is_exported
 from tokenrig.load.messages import Report
-from tokenrig.plan.schema import Plan
 from tokenrig.record.model import StageRecord
-from tokenrig.record.progress import View
-from tokenrig.runner.result import Run
-from tokenrig.runner.run import finished
-from tokenrig.runner.session import open_session
-from tokenrig.runner.signals import catch_signals
+from tokenrig.runner.session import Session
 
 
 @dataclass
@@ -23,12 +18,10 @@ class EarlyEnd:
     _errors: int = 0
     _ended: int = 0
 
-    def run(self, plan: Plan, view: View) -> Run:
-        with catch_signals(view.note) as signals:
-            with open_session(plan, view, signals) as session:
-                session.warm_up(session.stages[0])
-                session.measure(session.stages[0], self)
-            return finished(session, view)
+    def measure(self, session: Session) -> None:
+        (stage,) = session.stages
+        session.warm_up(stage)
+        session.measure(stage, self)
 
     def observe(self, worker: int, report: Report) -> None:
         if self.threshold is None:

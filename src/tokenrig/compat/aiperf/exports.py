@@ -12,6 +12,7 @@ from tokenrig.compat.aiperf.layout import Files
 from tokenrig.compat.aiperf.phase import Blocks, Phase
 from tokenrig.compat.aiperf.records import Rules, is_exported, record_line, request_metrics
 from tokenrig.compat.aiperf.tables import console_text, summary_csv
+from tokenrig.compat.plan_keys import without_nulls
 from tokenrig.plan.schema import Plan
 from tokenrig.record.model import WARMUP, RequestRecord
 from tokenrig.record.reader import StoredRun
@@ -90,11 +91,11 @@ def _input_config(public: dict[str, Any], plan: Plan, limits: dict[str, float], 
         lengths = {"isl": public["workload"].get("input_tokens"), "osl": public["workload"].get("output_tokens")}
         dataset["prompts"] = {name: _distribution(length) for name, length in lengths.items() if length}
     endpoint = {"urls": target.get("urls") or [target["url"]], "type": plan.target.api, "streaming": plan.target.stream}
-    return _without_nulls(
+    return without_nulls(
         {
             "models": {"items": [{"name": name} for name in workload.models or [plan.target.model]]},
-            "endpoint": _without_nulls(endpoint | {"headers": target.get("headers"), "extra": target.get("body")}),
-            "datasets": [_without_nulls(dataset | {"entries": workload.distinct_prompts})],
+            "endpoint": without_nulls(endpoint | {"headers": target.get("headers"), "extra": target.get("body")}),
+            "datasets": [without_nulls(dataset | {"entries": workload.distinct_prompts})],
             "phases": _phases(plan),
             "artifacts": {"dir": str(folder.absolute())},
             "slos": limits or None,
@@ -113,7 +114,7 @@ def _phases(plan: Plan) -> list[dict[str, Any]]:
     measured, workload = plan.load.resolved_stages()[0], plan.workload
     cancellation = {"rate": workload.cancel_share * 100, "delay": workload.cancel_after}
     return [
-        _without_nulls(
+        without_nulls(
             {
                 "name": name,
                 "kind": name,
@@ -130,7 +131,3 @@ def _phases(plan: Plan) -> list[dict[str, Any]]:
         for name, stage in (("warmup", plan.load.warmup(measured)), ("profiling", measured))
         if stage
     ]
-
-
-def _without_nulls(keys: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in keys.items() if value is not None}

@@ -2,9 +2,10 @@
 
 import argparse
 import math
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable
+from typing import Any
 
+from tokenrig.compat.common import Parser
 from tokenrig.errors import TokenrigError
 
 
@@ -143,13 +144,8 @@ UNWRITTEN = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise TokenrigError(f"{message}; see `tokenrig compat aiperf profile --help`")
-
-
 def parse_flags(args: list[str]) -> argparse.Namespace:
-    parser = _Parser(prog="tokenrig compat aiperf profile", allow_abbrev=False)
+    parser = Parser(prog="tokenrig compat aiperf profile", allow_abbrev=False)
     for title, flags in (("flags", _FLAGS), ("accepted, with no effect", OWN_AFFAIRS | UNWRITTEN)):
         group = parser.add_argument_group(title)
         for names, options in flags.items():
@@ -175,6 +171,7 @@ def parse_flags(args: list[str]) -> argparse.Namespace:
     return parsed
 
 
-def given(flags: argparse.Namespace, table: dict[str, dict[str, Any]]) -> list[str]:
-    names = [entry.split()[0] for entry in table]
+def given(flags: argparse.Namespace, entries: Iterable[str]) -> list[str]:
+    """The first names of those among these flags that have a value."""
+    names = [entry.split()[0] for entry in entries]
     return [name for name in names if getattr(flags, name[2:].replace("-", "_"))]

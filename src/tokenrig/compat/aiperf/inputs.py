@@ -8,31 +8,24 @@ from typing import Any
 import msgspec
 
 from tokenrig.compat.aiperf.flags import DATA_FORMATS
+from tokenrig.compat.plan_keys import SHAREGPT, without_nulls
 from tokenrig.errors import TokenrigError
 
-Keys = dict[str, tuple[str, Any]]
+FlagKeys = dict[str, tuple[str, Any]]
 
 DEFAULT_ISL = 550
-_SHAREGPT = {
-    "hub": "anon8231489123/ShareGPT_Vicuna_unfiltered",
-    "files": "ShareGPT_V3_unfiltered_cleaned_split.json",
-    "min_input_tokens": 4,
-    "max_input_tokens": 1024,
-    "max_total_tokens": 2048,
-}
+_SHAREGPT = SHAREGPT | {"min_input_tokens": 4, "max_input_tokens": 1024, "max_total_tokens": 2048}
 _LONGEST_ROW = 64 << 20
 _LENGTH = r"(\d{1,9})(?:\|(\d{1,9}(?:\.\d+)?))?"
 _PAIR = re.compile(rf"{_LENGTH},{_LENGTH}:(\d{{1,3}}(?:\.\d+)?)")
 
 
-def workload_keys(flags: Namespace) -> Keys:
+def workload_keys(flags: Namespace) -> FlagKeys:
     output = _normal(flags.osl, flags.osl_stddev)
-    keys: Keys = {
-        "workload.cancel_share": ("--request-cancellation-rate", (flags.request_cancellation_rate or 0) / 100 or None),
-        "workload.cancel_after": ("--request-cancellation-delay", flags.request_cancellation_delay or None),
-    }
-    if not flags.request_cancellation_rate:
-        keys = {}
+    keys: FlagKeys = {}
+    if flags.request_cancellation_rate:
+        keys["workload.cancel_share"] = ("--request-cancellation-rate", flags.request_cancellation_rate / 100)
+        keys["workload.cancel_after"] = ("--request-cancellation-delay", flags.request_cancellation_delay or None)
     if flags.input_file or flags.public_dataset:
         keys["workload.data"] = ("--input-file" if flags.input_file else "--public-dataset", _data(flags))
         keys["workload.output_tokens"] = ("--osl", output)
@@ -69,7 +62,7 @@ def _length_pairs(text: str) -> list[dict[str, Any]]:
     return members
 
 
-def _prefix_keys(flags: Namespace) -> Keys:
+def _prefix_keys(flags: Namespace) -> FlagKeys:
     if not (flags.num_prefix_prompts and flags.prefix_prompt_length):
         return {
             "workload.prefix_tokens": ("--shared-system-prompt-length", flags.shared_system_prompt_length),
@@ -83,7 +76,7 @@ def _prefix_keys(flags: Namespace) -> Keys:
     }
 
 
-def _turn_keys(flags: Namespace) -> Keys:
+def _turn_keys(flags: Namespace) -> FlagKeys:
     turns = _normal(flags.conversation_turn_mean or 1, flags.conversation_turn_stddev)
     if turns == 1:
         return {}
@@ -109,7 +102,7 @@ def _data(flags: Namespace) -> dict[str, Any]:
         data |= _SHAREGPT | {"min_output_tokens": None if flags.osl else 4}
     elif flags.fixed_schedule_start_offset is not None or flags.fixed_schedule_end_offset is not None:
         data |= _window(flags)
-    return {key: value for key, value in data.items() if value is not None}
+    return without_nulls(data)
 
 
 def _window(flags: Namespace) -> dict[str, float | None]:

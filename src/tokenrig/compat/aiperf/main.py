@@ -5,23 +5,19 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import click
-
 from tokenrig.compat.aiperf import layout
 from tokenrig.compat.aiperf.catalog import GOODPUT_TAGS
 from tokenrig.compat.aiperf.early_end import EarlyEnd
 from tokenrig.compat.aiperf.flags import parse_flags
 from tokenrig.compat.aiperf.pairs import goodput_limits
 from tokenrig.compat.aiperf.translate import notes, to_plan
-from tokenrig.compat.common import exit_status, run_beside, warn
+from tokenrig.compat.common import SIGNALLED, error_status, exit_status, run_beside, show, warn
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.schema import Plan
 from tokenrig.report.live import PlainView
 
 if TYPE_CHECKING:
     from tokenrig.compat.aiperf.phase import Blocks
-
-_SIGNALLED = 128
 
 
 def main(tool: str, args: list[str], strict: bool) -> int:
@@ -30,8 +26,7 @@ def main(tool: str, args: list[str], strict: bool) -> int:
             raise TokenrigError(f"only `{tool} profile` is supported; see `tokenrig compat {tool} profile --help`")
         return _profile(parse_flags(args[1:]), strict)
     except TokenrigError as error:
-        warn(str(error))
-        return 2 if strict else 1
+        return error_status(error, strict)
     except OSError as error:
         warn(f"cannot write {error.filename or 'the exports'}: {error.strerror}; give --artifact-dir another folder")
         return 3 if strict else 1
@@ -53,7 +48,7 @@ def _profile(flags: Namespace, strict: bool) -> int:
             time.sleep(flags.profile_run_cooldown_seconds)
         folder = layout.run_folder(base, cell, trial)
         status, result = _run(plans[cell.name], cell.flags, limits, folder, trial, strict)
-        if status > _SIGNALLED:
+        if status > SIGNALLED:
             return status
         statuses.append(status)
         results[cell.name].append(result)
@@ -71,7 +66,7 @@ def _run(
     """The exit status, and the metrics or why the run failed."""
     files = layout.export_files(folder, flags.profile_export_file)
     watch = EarlyEnd(flags.failed_request_threshold, max(flags.concurrency or 0, 10), flags.benchmark_grace_period)
-    run = run_beside(plan, folder, PlainView(), watch.run)
+    run = run_beside(plan, folder, PlainView(), watch.measure)
     # This brings numpy and pyarrow, which the first request should not wait for.
     from tokenrig.compat.aiperf.exports import write_exports
 
@@ -79,14 +74,14 @@ def _run(
     incomplete = watch.too_many_failures if ended["reason"] == "finished" else ended["message"] or ended["reason"]
     files.summary.parent.mkdir(parents=True, exist_ok=True)
     blocks, console = write_exports(run, plan, flags, limits, files, trial, incomplete)
-    click.echo(f"{console}\nCSV Export: {files.table.absolute()}\nJSON Export: {files.summary.absolute()}")
+    show(f"{console}\nCSV Export: {files.table.absolute()}\nJSON Export: {files.summary.absolute()}")
     for stage in run.summary["stages"]:
         if cut := stage["requests"]["cancelled"] - _planned(blocks, stage["requests"]["failed"]):
             warn(f"{cut} requests were still in flight when the run was ended, and are not in the exports")
     failure = incomplete or (None if "request_count" in blocks else "no request succeeded")
     if failure:
         warn(f"the run failed: {failure}")
-    own = run.exit_code if run.exit_code > _SIGNALLED else int(bool(failure))
+    own = run.exit_code if run.exit_code > SIGNALLED else int(bool(failure))
     return exit_status(run, own, strict), failure or blocks
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tokenrig.compat.aiperf import pairs
 from tokenrig.compat.aiperf.flags import OWN_AFFAIRS, UNWRITTEN, given
-from tokenrig.compat.aiperf.inputs import Keys, is_replay, workload_keys
+from tokenrig.compat.aiperf.inputs import FlagKeys, is_replay, workload_keys
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.read import read_plan
 from tokenrig.plan.schema import Plan
@@ -20,6 +20,14 @@ _SYNTHETIC_ONLY = (
     "--conversation-turn-delay-mean --conversation-turn-delay-stddev"
 )
 _FILE_ONLY = "--isl-block-size --synthesis-max-isl --fixed-schedule-start-offset --fixed-schedule-end-offset"
+_NEEDS = {
+    "--num-prefix-prompts": "--prefix-prompt-length",
+    "--prefix-prompt-length": "--num-prefix-prompts",
+    "--osl-stddev": "--osl",
+    "--arrival-pattern": "--request-rate",
+    "--request-cancellation-delay": "--request-cancellation-rate",
+    "--conversation-turn-delay-stddev": "--conversation-turn-delay-mean",
+}
 
 
 def to_plan(flags: Namespace) -> Plan:
@@ -48,11 +56,18 @@ def notes(flags: Namespace) -> Iterator[str]:
         yield f"{', '.join(own)}: no effect; these tune AIPerf's own processes and display"
     if unwritten := given(flags, UNWRITTEN) + ["--export-level raw"] * (flags.export_level == "raw"):
         yield f"{', '.join(unwritten)}: no effect; those files are not written"
+    has_data = flags.input_file or flags.public_dataset
     idle = _FILE_ONLY if not flags.input_file else ""
-    idle += f" {_SYNTHETIC_ONLY}" if flags.input_file or flags.public_dataset else ""
-    idle += " --isl --osl" if flags.seq_dist else ""
-    if unused := given(flags, {name: {} for name in idle.split()}):
+    idle += f" {_SYNTHETIC_ONLY}" if has_data else ""
+    idle += " --isl --isl-stddev --osl --osl-stddev" if flags.seq_dist and not has_data else ""
+    if unused := given(flags, dict.fromkeys(idle.split())):
         yield f"{', '.join(unused)}: no effect with this kind of input"
+    for flag in given(flags, _NEEDS):
+        if flag not in unused and not given(flags, [_NEEDS[flag]]):
+            yield f"{flag}: no effect without {_NEEDS[flag]}"
+    is_one_turn = (flags.conversation_turn_mean or 1) == 1 and not flags.conversation_turn_stddev
+    if flags.conversation_turn_delay_mean and is_one_turn and not has_data:
+        yield "--conversation-turn-delay-mean: no effect on a single turn"
     if flags.synthesis_speedup_ratio and not is_replay(flags):
         yield "--synthesis-speedup-ratio: no effect, since no trace is replayed"
     if flags.tokenizer == "builtin":
@@ -61,7 +76,7 @@ def notes(flags: Namespace) -> Iterator[str]:
         yield f"--gpu-telemetry {' '.join(modes)}: no effect; give the URL of a DCGM exporter"
 
 
-def _target_keys(flags: Namespace) -> Keys:
+def _target_keys(flags: Namespace) -> FlagKeys:
     api, body = flags.endpoint_type, pairs.extra_inputs(flags.extra_inputs)
     if flags.streaming and isinstance(options := body.get("stream_options"), dict):
         options.setdefault("include_usage", True)
@@ -96,7 +111,7 @@ def _url(flags: Namespace, url: str) -> str:
     return f"{base.removesuffix('/v1') if path.startswith('/v1/') else base}{path}{mark}{query}"
 
 
-def _load_keys(flags: Namespace) -> Keys:
+def _load_keys(flags: Namespace) -> FlagKeys:
     replay, rate = is_replay(flags), flags.request_rate
     if replay and rate is not None:
         raise TokenrigError(
@@ -111,7 +126,7 @@ def _load_keys(flags: Namespace) -> Keys:
         smoothness = 1.0
     ramp_flag = "--request-rate-ramp-duration" if rate else "--concurrency-ramp-duration"
     speedup = 1.0 if flags.synthesis_speedup_ratio is None else flags.synthesis_speedup_ratio
-    keys: Keys = {
+    keys: FlagKeys = {
         "load.concurrency": ("--concurrency", concurrency),
         "load.rate": ("--request-rate", rate),
         "load.speedup": ("--synthesis-speedup-ratio", speedup if replay else None),
@@ -122,7 +137,7 @@ def _load_keys(flags: Namespace) -> Keys:
         "load.warmup_duration": ("--warmup-duration", flags.warmup_duration),
         "load.reset_cache": ("--reset-kv-cache", flags.reset_kv_cache),
     }
-    length: Keys = {
+    length: FlagKeys = {
         "load.requests": ("--request-count", flags.request_count),
         "load.conversations": ("--conversation-num", flags.conversation_num),
         "load.duration": ("--benchmark-duration", flags.benchmark_duration),
@@ -132,7 +147,7 @@ def _load_keys(flags: Namespace) -> Keys:
     return keys | {"load.requests": ("--request-count", _DEFAULT_REQUESTS)}
 
 
-def _metrics_keys(flags: Namespace) -> Keys:
+def _metrics_keys(flags: Namespace) -> FlagKeys:
     exporters = [url for url in flags.gpu_telemetry if url not in _GPU_MODES and not flags.no_gpu_telemetry]
     if flags.no_server_metrics and (exporters or flags.server_metrics):
         raise TokenrigError("--no-server-metrics also turns off the URLs of --server-metrics and --gpu-telemetry")

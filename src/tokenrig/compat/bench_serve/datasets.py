@@ -15,10 +15,10 @@ from tokenrig.compat.bench_serve import files
 from tokenrig.compat.bench_serve.options import Options, number
 from tokenrig.compat.bench_serve.template import load_template
 from tokenrig.compat.common import warn
+from tokenrig.compat.plan_keys import Keys, uniform
 from tokenrig.errors import TokenrigError
 from tokenrig.workload.tokenizer import Tokenizer
 
-Keys = dict[str, Any]
 _SAMPLE_PROMPTS = 2000  # of ShareGPT, for slices of real text
 _SAMPLE_CHARACTERS = 1_000_000
 
@@ -79,10 +79,6 @@ def length_range(length: int, ratio: float, vllm: bool) -> tuple[int, int]:
     return max(1, math.floor(length * (1 - ratio))), max(1, high)
 
 
-def _uniform(low: int, high: int) -> int | Keys:
-    return low if low == high else {"distribution": "uniform", "min": low, "max": high}
-
-
 def _random_lengths(builder: Builder) -> Keys:
     args, vllm, api = builder.args, builder.options.vllm, builder.options.api
     special = builder.tokenizer.special_tokens if vllm and builder.tokenizer else 0
@@ -93,10 +89,10 @@ def _random_lengths(builder: Builder) -> Keys:
     if api == "completions":
         # A plan's first length includes what the server adds.
         first, rest = (special, 0) if prefix else (0, special)
-        inputs = _uniform(low + rest, high + rest)
-        return {"input_tokens": inputs, "output_tokens": _uniform(*outputs), "prefix_tokens": prefix + first}
+        inputs = uniform(low + rest, high + rest)
+        return {"input_tokens": inputs, "output_tokens": uniform(*outputs), "prefix_tokens": prefix + first}
     if not prefix:
-        return {"input_tokens": _uniform(low, high), "output_tokens": _uniform(*outputs)}
+        return {"input_tokens": uniform(low, high), "output_tokens": uniform(*outputs)}
     # A plan's own prefix would be a system message.
     draw = builder.random.randint
     rows = (
@@ -151,7 +147,7 @@ def _random_mm(builder: Builder) -> Keys:
         raise TokenrigError("--random-mm-bucket-config: video is not supported; use `video` with `tokenrig run`")
     items, ratio = args.random_mm_base_items_per_request, args.random_mm_num_mm_items_range_ratio
     low, high = math.floor(items * (1 - ratio)), math.ceil(items * (1 + ratio))
-    return _with_images(builder, _uniform(min(low, limit), min(high, limit)), sizes)
+    return _with_images(builder, uniform(min(low, limit), min(high, limit)), sizes)
 
 
 def _prefix_repetition(builder: Builder) -> Keys:

@@ -9,14 +9,13 @@ from contextlib import contextmanager
 from typing import IO, Any, TypeVar
 
 from tokenrig.compat.common import warn
+from tokenrig.compat.plan_keys import SHAREGPT, SHAREGPT_FILE
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.data import Data
 from tokenrig.workload.data.files import data_files
 from tokenrig.workload.data.json_rows import json_values
 
 T = TypeVar("T")
-_SHAREGPT_REPOSITORY = "anon8231489123/ShareGPT_Vicuna_unfiltered"
-_SHAREGPT_FILE = "ShareGPT_V3_unfiltered_cleaned_split.json"
 _WRONG_SHAPE = (LookupError, TypeError, ValueError, OverflowError)
 
 
@@ -33,6 +32,8 @@ def _opened(path: str) -> Iterator[IO[str]]:
 def _read(path: str, pick: Callable[[Any], T], needs: str) -> Iterator[T]:
     with _opened(path) as file:
         for row in json_values(file, path):
+            if row.problem:
+                raise TokenrigError(f"{row.place}: {row.problem}")
             try:
                 yield pick(row.value)
             except _WRONG_SHAPE:
@@ -56,10 +57,10 @@ def sharegpt(path: str) -> Iterator[tuple[str, str]]:
 def download_sharegpt(folder: str | None) -> str:
     if not folder:
         raise TokenrigError("--dataset-name random cuts ShareGPT text; add --dataset-path, or --random-ids")
-    for path in (folder, os.path.join(folder, _SHAREGPT_FILE)):
+    for path in (folder, os.path.join(folder, SHAREGPT_FILE)):
         if os.path.isfile(path):
             return path
-    return str(next(data_files(Data(hub=_SHAREGPT_REPOSITORY, files=[_SHAREGPT_FILE]), warn))[1])
+    return str(next(data_files(Data.model_validate(SHAREGPT), warn))[1])
 
 
 def custom(path: str, output_tokens: int) -> Iterator[dict[str, Any]]:

@@ -4,9 +4,9 @@ import argparse
 import json
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-from tokenrig.compat.common import warn
+from tokenrig.compat.common import Parser, warn
 from tokenrig.errors import TokenrigError
 
 PROGRAMS = {"vllm": "tokenrig compat vllm bench serve", "trtllm": "tokenrig compat trtllm"}
@@ -122,11 +122,6 @@ _IGNORED = {
 IGNORED = {name: why for why, names in _IGNORED.items() for name in names.split()}
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise TokenrigError(f"{message}; see `{self.prog} --help`")
-
-
 def spelled(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -156,8 +151,8 @@ def _with_dashes(word: str) -> str:
     return name.replace("_", "-") + equals + value if word.startswith("--") else word
 
 
-def _parser(tool: str) -> _Parser:
-    parser = _Parser(PROGRAMS[tool], usage="%(prog)s [flags]", epilog=f"See docs/from-{tool}.md.")
+def _parser(tool: str) -> Parser:
+    parser = Parser(PROGRAMS[tool], usage="%(prog)s [flags]", epilog=f"See docs/from-{tool}.md.")
     for name, flag in sorted(FLAGS[tool].items()):
         text = "" if flag.default in (None, False) else "default: %(default)s"
         text = "not supported" if name in REFUSED else "has no effect" if name in IGNORED else text

@@ -2,7 +2,6 @@
 
 import tempfile
 from argparse import Namespace
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -11,19 +10,16 @@ from tokenrig.compat.bench_serve.datasets import Builder, choose_dataset
 from tokenrig.compat.bench_serve.options import Options, settle
 from tokenrig.compat.bench_serve.side_calls import Server
 from tokenrig.compat.bench_serve.translate import make_plan
-from tokenrig.compat.common import exit_status, run_beside, warn
+from tokenrig.compat.common import SIGNALLED, error_status, exit_status, run_beside, show, warn
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.schema import Plan
 from tokenrig.plan.secrets import HIDDEN, public_plan, public_url
-from tokenrig.record.progress import Progress, SilentView, View
+from tokenrig.record.progress import Progress, SilentView
 from tokenrig.report.live import PlainView
 from tokenrig.runner.result import Run
-from tokenrig.runner.run import finished, run_plan
-from tokenrig.runner.session import open_session
-from tokenrig.runner.signals import catch_signals
+from tokenrig.runner.run import run_plan
+from tokenrig.runner.session import Session
 from tokenrig.workload.tokenizer import Tokenizer, load_tokenizer
-
-_SIGNALLED = 128
 
 
 class _NoProgress(PlainView):
@@ -38,11 +34,9 @@ def main(tool: str, args: list[str], strict: bool) -> int:
         with tempfile.TemporaryDirectory(prefix="tokenrig-") as scratch:
             run = _benchmark(given, options, Path(scratch))
     except TokenrigError as error:
-        if strict:
-            raise
-        warn(f"error: {error}".replace("correct --models", "correct --lora-modules"))
-        return 1
-    if run.exit_code > _SIGNALLED:
+        # The check of the server's models names the flag of `tokenrig run`.
+        return error_status(TokenrigError(str(error).replace("correct --models", "correct --lora-modules")), strict)
+    if run.exit_code > SIGNALLED:
         return run.exit_code
     return exit_status(run, int(run.summary["ended"]["reason"] in ("worker_died", "write_failed")), strict)
 
@@ -50,7 +44,7 @@ def main(tool: str, args: list[str], strict: bool) -> int:
 def _benchmark(given: Namespace, options: Options, scratch: Path) -> Run:
     args, dataset = options.args, choose_dataset(options)
     bare = make_plan(options, {}, args.num_prompts)
-    _show(_without_secrets(given, options, bare))
+    show(_without_secrets(given, options, bare))
     server = Server(bare.target)
     if args.ready_check_timeout_sec > 0:
         server.wait(args.ready_check_timeout_sec)
@@ -66,7 +60,7 @@ def _benchmark(given: Namespace, options: Options, scratch: Path) -> Run:
         plan = _warm_up_apart(plan, scratch)
     energy: list[tuple[float, float] | None] = []
     view = _NoProgress() if args.disable_tqdm else PlainView()
-    run = run_beside(plan, folder, view, partial(_run, options, server, energy))
+    run = run_beside(plan, folder, view, partial(_measure, options, server, energy))
 
     # These bring numpy and pyarrow, which the first request should not wait for.
     from tokenrig.compat.bench_serve.block import trtllm_block, vllm_block
@@ -77,15 +71,10 @@ def _benchmark(given: Namespace, options: Options, scratch: Path) -> Run:
     block = vllm_block(figures, options) if options.vllm else trtllm_block(figures, options, energy)
     if args.non_streaming:
         warn("--non-streaming hides token times: TTFT is E2EL, TPOT is E2EL over the tokens, and ITL is not measured")
-    _show("\n".join(block.lines))
+    show("\n".join(block.lines))
     if args.save_result or args.append_result:
         result_file.save(options, block.result)
     return run
-
-
-def _show(text: str) -> None:
-    with suppress(BrokenPipeError):  # the result file is still wanted
-        print(text + "\n", end="", flush=True)
 
 
 def _without_secrets(given: Namespace, options: Options, plan: Plan) -> str:
@@ -119,22 +108,19 @@ def _warm_up_apart(plan: Plan, scratch: Path) -> Plan:
     count = plan.load.warmup_requests
     load = {"requests": count, "concurrency": min([count, *(plan.load.concurrency or ())])}
     warming = Plan.model_validate({"target": plan.target, "load": load, "out": str(scratch / "warmup")})
-    if run_plan(warming, SilentView()).exit_code > _SIGNALLED:
+    if run_plan(warming, SilentView()).exit_code > SIGNALLED:
         raise KeyboardInterrupt
     return plan.model_copy(update={"load": plan.load.model_copy(update={"warmup_requests": 0})})
 
 
-def _run(options: Options, server: Server, energy: list[tuple[float, float] | None], plan: Plan, view: View) -> Run:
+def _measure(options: Options, server: Server, energy: list[tuple[float, float] | None], session: Session) -> None:
     """One stage, with the profiler and the energy readings around it alone."""
-    with catch_signals(view.note) as signals:
-        with open_session(plan, view, signals) as session:
-            (stage,) = session.stages
-            session.warm_up(stage)
-            if options.args.profile:
-                server.profile("start")
-            energy.append(None if options.vllm else server.energy())
-            session.measure(stage)
-            energy.append(energy[0] and server.energy())
-            if options.args.profile:
-                server.profile("stop")
-        return finished(session, view)
+    (stage,) = session.stages
+    session.warm_up(stage)
+    if options.args.profile:
+        server.profile("start")
+    energy.append(None if options.vllm else server.energy())
+    session.measure(stage)
+    energy.append(energy[0] and server.energy())
+    if options.args.profile:
+        server.profile("stop")

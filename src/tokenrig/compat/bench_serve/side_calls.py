@@ -1,5 +1,6 @@
 """What the clients ask of a server besides the load. None of it is timed."""
 
+import json
 import time
 from typing import Any
 
@@ -8,11 +9,13 @@ import httpx
 from tokenrig.compat.common import warn
 from tokenrig.errors import TokenrigError
 from tokenrig.load.preflight import endpoint
+from tokenrig.load.preflight.models import MAX_LIST_BYTES, read_bounded
 from tokenrig.plan.secrets import public_url
 from tokenrig.plan.target import Target
 
 _TIMEOUT_S = 10.0
 _PROFILE_TIMEOUT_S = 1800.0  # stopping writes the trace, which takes minutes
+_NO_ANSWER = 500  # the least status of a server's error, which also stands for no reply
 
 
 class Server:
@@ -22,7 +25,7 @@ class Server:
 
     def wait(self, seconds: float) -> None:
         give_up = time.monotonic() + seconds
-        while (answer := self._ask("GET", endpoint.models_url(self._url))) is None or answer.is_server_error:
+        while self._ask("GET", endpoint.models_url(self._url))[0] >= _NO_ANSWER:
             if time.monotonic() > give_up:
                 raise TokenrigError(
                     f"{public_url(self._url)} is not ready after {seconds} s; raise --ready-check-timeout-sec"
@@ -38,8 +41,8 @@ class Server:
         raise TokenrigError(f"{public_url(url)} lists no model; check that the server is up, or give --model")
 
     def profile(self, action: str) -> None:
-        answer = self._ask("POST", endpoint.root_url(self._url, f"/{action}_profile"), _PROFILE_TIMEOUT_S)
-        if answer is None or not answer.is_success:
+        status, _ = self._ask("POST", endpoint.root_url(self._url, f"/{action}_profile"), _PROFILE_TIMEOUT_S)
+        if not httpx.codes.is_success(status):
             warn(f"--profile: the server did not accept /{action}_profile")
 
     def energy(self) -> tuple[float, float] | None:
@@ -50,16 +53,17 @@ class Server:
         return None
 
     def _json(self, url: str) -> Any:
-        answer = self._ask("GET", url)
+        status, body = self._ask("GET", url)
         try:
-            return answer.json() if answer is not None and answer.is_success else None
+            return json.loads(body) if httpx.codes.is_success(status) else None
         except (ValueError, RecursionError):
             return None
 
-    def _ask(self, method: str, url: str, timeout: float = _TIMEOUT_S) -> httpx.Response | None:
+    def _ask(self, method: str, url: str, timeout: float = _TIMEOUT_S) -> tuple[int, bytes]:
+        """The status, and the start of the body."""
         target = self._target
         try:
-            return httpx.request(
+            with httpx.stream(
                 method,
                 url,
                 headers=endpoint.request_headers(target, target.url or ""),
@@ -67,6 +71,7 @@ class Server:
                 verify=url.startswith("https:") and not target.tls.insecure,
                 timeout=timeout,
                 trust_env=False,
-            )
+            ) as answer:
+                return answer.status_code, read_bounded(answer, MAX_LIST_BYTES)
         except (httpx.HTTPError, httpx.InvalidURL):
-            return None
+            return _NO_ANSWER, b""

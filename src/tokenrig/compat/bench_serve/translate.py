@@ -5,6 +5,7 @@ import os
 from typing import Any
 
 from tokenrig.compat.bench_serve.options import Options
+from tokenrig.compat.plan_keys import without_nulls
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.read import read_plan
 from tokenrig.plan.schema import Plan
@@ -26,7 +27,7 @@ _FLAG_OF = {
 }
 
 
-def base_url(options: Options) -> str:
+def _base_url(options: Options) -> str:
     args = options.args
     host = f"[{args.host}]" if ":" in args.host and not args.host.startswith("[") else args.host
     return str(args.base_url or f"http://{host}:{args.port}")
@@ -39,12 +40,12 @@ def make_plan(options: Options, workload: dict[str, Any], requests: int) -> Plan
     sections = {"target": _target(options), "load": _load(options, requests), "workload": workload}
     keys = {f"{section}.{key}": value for section, keys in sections.items() for key, value in keys.items()}
     keys |= {"seed": args.seed, "keep_text": args.save_detailed}
-    return read_plan({}, {key: value for key, value in keys.items() if value is not None}, _FLAG_OF)
+    return read_plan({}, without_nulls(keys), _FLAG_OF)
 
 
 def _target(options: Options) -> dict[str, Any]:
     args, api = options.args, options.api
-    url = base_url(options) + (_ENDPOINTS[api] if api == "chat" and not options.vllm else args.endpoint)
+    url = _base_url(options) + (_ENDPOINTS[api] if api == "chat" and not options.vllm else args.endpoint)
     if implied_api(url) != api:
         raise TokenrigError(f"--backend {args.backend} needs an --endpoint such as {_ENDPOINTS[api]}")
     body: dict[str, Any] = {} if options.vllm else {"temperature": 0.0}

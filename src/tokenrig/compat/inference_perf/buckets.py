@@ -4,11 +4,11 @@ import shutil
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import count
 from pathlib import Path
 
-from tokenrig.compat.common import warn
+from tokenrig.compat.common import free_run_name, warn
 from tokenrig.compat.inference_perf.config import Config, S3Bucket
+from tokenrig.compat.plan_keys import filled
 from tokenrig.errors import TokenrigError
 from tokenrig.record.bucket import VIRTUAL_HOSTS, Bucket, is_plain_name
 from tokenrig.record.remote import check_writable
@@ -40,9 +40,7 @@ def checked_destinations(config: Config) -> list[Destination]:
             check_writable(bucket)
         except TokenrigError as error:
             raise TokenrigError(f"storage.{key}: {error}") from None
-        stem = prefix.replace("/", "-") + "tokenrig-run"
-        names = (stem + (f"-{number}" if number > 1 else "") for number in count(1))
-        found.append(Destination(bucket, prefix, next(name for name in names if name not in taken)))
+        found.append(Destination(bucket, prefix, free_run_name(taken.__contains__, prefix.replace("/", "-"))))
     return found
 
 
@@ -52,7 +50,7 @@ def _settings(section: S3Bucket) -> dict[str, str]:
         "AWS_REGION": section.region_name,
         VIRTUAL_HOSTS: {"virtual": "true", "path": "false"}.get(section.addressing_style or "auto"),
     }
-    return {name: value for name, value in settings.items() if value}
+    return filled(settings)
 
 
 def deliver_reports(destinations: list[Destination], reports: dict[str, Path], run: Path) -> int:

@@ -2,8 +2,10 @@
 
 import time
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
-from tokenrig.compat.common import warn
+from tokenrig.compat.common import run_beside, warn
 from tokenrig.compat.inference_perf.breakers import Breakers
 from tokenrig.compat.inference_perf.config import Config, Sweep
 from tokenrig.compat.inference_perf.config import Stage as TheirStage
@@ -14,9 +16,7 @@ from tokenrig.plan.schema import Plan
 from tokenrig.record.model import Finding
 from tokenrig.record.progress import View
 from tokenrig.runner.result import Run
-from tokenrig.runner.run import finished
-from tokenrig.runner.session import Session, open_session
-from tokenrig.runner.signals import catch_signals
+from tokenrig.runner.session import Session
 
 
 @dataclass
@@ -26,17 +26,16 @@ class Driver:
     turns: float  # of a conversation, on average
     logs_stages: bool
 
-    def run(self, plan: Plan, view: View) -> Run:
+    def run(self, plan: Plan, folder: Path, view: View) -> Run:
         sweep, heaviest = self.config.load.sweep, None
         if sweep:
             probe = plan.load.resolved_stages()[0]
             heaviest = Stage(rate=probe.rate, duration=max(sweep.stage_duration, PROBE_S))
-        with catch_signals(view.note) as signals:
-            with open_session(plan, view, signals, heaviest) as session:
-                self._measure(session, view, self._swept(session, sweep) if sweep else session.stages)
-            return finished(session, view)
+        return run_beside(plan, folder, view, partial(self._measure, view), heaviest)
 
-    def _measure(self, session: Session, view: View, stages: list[Stage]) -> None:
+    def _measure(self, view: View, session: Session) -> None:
+        sweep = self.config.load.sweep
+        stages = self._swept(session, sweep) if sweep else session.stages
         for number, stage in enumerate(stages):
             if session.summaries:
                 session.rest(stage.pause)

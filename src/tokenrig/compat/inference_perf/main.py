@@ -8,15 +8,14 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NoReturn
 
-from tokenrig.compat.common import exit_status, run_beside, warn
-from tokenrig.compat.inference_perf import reports
+from tokenrig.compat.common import Parser, error_status, exit_status, warn
 from tokenrig.compat.inference_perf.breakers import Breakers
 from tokenrig.compat.inference_perf.buckets import checked_destinations, deliver_reports
 from tokenrig.compat.inference_perf.config import Config
 from tokenrig.compat.inference_perf.driver import Driver
 from tokenrig.compat.inference_perf.reading import flag_names, read_config
+from tokenrig.compat.inference_perf.reports import needs_text
 from tokenrig.compat.inference_perf.stages import mean_turns
 from tokenrig.compat.inference_perf.translate import translate
 from tokenrig.errors import TokenrigError
@@ -31,29 +30,21 @@ _STATUSES = {"SIGTERM": 143, "SIGHUP": 129, "worker_died": 1, "write_failed": 1}
 _PROMETHEUS_TIMEOUT_S = 5
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        # What follows an equals sign may be a key.
-        raise TokenrigError(f"{re.sub(r'=.*', '', message)[:300]}; see --help")
-
-
 def main(tool: str, args: list[str], strict: bool) -> int:
     options = _parse(args)
     try:
         if options.analyze:
-            reports.analyze(options.analyze, options.unified_analysis_dir)
+            from tokenrig.compat.inference_perf.reports.charts import analyze
+
+            analyze(options.analyze, options.unified_analysis_dir)
             return 0
         return _benchmark(options, strict)
     except TokenrigError as error:
-        if strict:
-            raise
-        for line in str(error).split("\n"):
-            warn(f"error: {line}")
-        return 1
+        return error_status(error, strict)
 
 
 def _parse(args: list[str]) -> argparse.Namespace:
-    parser = _Parser(
+    parser = Parser(
         prog="tokenrig compat inference-perf",
         description="Run an inference-perf config, and write its reports.",
         epilog="Every key of the config is also a flag: --server.base_url URL, --load.stages JSON.",
@@ -81,7 +72,7 @@ def _benchmark(options: argparse.Namespace, strict: bool) -> int:
     translation = translate(config)
     first_stage = 1 if config.load.sweep else 0
     breakers = Breakers(config, first_stage)
-    plan = translation.plan({"keep_text": reports.needs_text(config) or breakers.needs_text})
+    plan = translation.plan({"keep_text": needs_text(config) or breakers.needs_text})
     for note in translation.notes:
         warn(note)
     config.load.base_seed = plan.seed
@@ -91,8 +82,11 @@ def _benchmark(options: argparse.Namespace, strict: bool) -> int:
     driver = Driver(config, breakers, mean_turns(translation.data["workload"]), verbose)
     destinations = checked_destinations(config)
     with _report_folder(config) as folder:
-        run = run_beside(_with_live_prometheus(plan), folder, PlainView() if verbose else NotesView(), driver.run)
-        written = reports.write_reports(config, run, folder, first_stage)
+        run = driver.run(_with_live_prometheus(plan), folder, PlainView() if verbose else NotesView())
+        # This brings numpy and pyarrow, which the first request should not wait for.
+        from tokenrig.compat.inference_perf.reports.write import write_reports
+
+        written = write_reports(config, run, folder, first_stage)
         delivered = deliver_reports(destinations, written, run.path)
     ending = (run.manifest.get("end") or {}).get("reason", "write_failed")
     no_stage = not config.load.stages and ending == "finished"
@@ -119,8 +113,8 @@ def _with_live_prometheus(plan: Plan) -> Plan:
     import httpx
 
     try:
-        httpx.get(prometheus.url, timeout=_PROMETHEUS_TIMEOUT_S, trust_env=False)
+        with httpx.stream("GET", prometheus.url, timeout=_PROMETHEUS_TIMEOUT_S, trust_env=False):
+            return plan
     except (httpx.HTTPError, httpx.InvalidURL):
         warn("metrics.prometheus.url: does not answer, so the server's own /metrics is read instead")
         return plan.model_copy(update={"server_metrics": ServerMetrics()})
-    return plan

@@ -9,7 +9,8 @@ from tokenrig.compat.inference_perf.config import Config, Server
 from tokenrig.compat.inference_perf.document import PLACEHOLDER
 from tokenrig.compat.inference_perf.idle import idle_notes
 from tokenrig.compat.inference_perf.stages import load_keys
-from tokenrig.compat.inference_perf.workloads import Keys, workload_keys
+from tokenrig.compat.inference_perf.workloads import workload_keys
+from tokenrig.compat.plan_keys import Keys, filled, without_nulls
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.read import read_plan
 from tokenrig.plan.schema import Plan
@@ -52,7 +53,7 @@ def translate(config: Config) -> Translation:
         "goodput": _goodput(config, notes),
         "seed": _seed(config),
     }
-    return Translation({key: value for key, value in data.items() if value}, notes)
+    return Translation(filled(data), notes)
 
 
 def _tokenizer(config: Config, server: Server) -> Keys:
@@ -100,14 +101,14 @@ def _target(config: Config, server: Server, workload: Keys, notes: list[str]) ->
         "timeout": config.load.request_timeout,
         "tls": {"cert_file": server.cert_path, "key_file": server.key_path} if has_pair else None,
     }
-    return {key: value for key, value in keys.items() if value is not None}
+    return without_nulls(keys)
 
 
 def _mock(target: Keys, workload: Keys, notes: list[str]) -> Keys:
     notes.append("server.type: mock is tokenrig's simulator, which answers in one second")
     adapters = [*workload.get("models", ()), *workload.get("data", {}).get("model_map", {}).values()]
     options = {"model": target.get("model"), "adapters": adapters, "ttft_ms": _MOCK_REPLY_MS}
-    return {"engine": "sim", "options": {key: value for key, value in options.items() if value}}
+    return {"engine": "sim", "options": filled(options)}
 
 
 def _prometheus(config: Config, server: Server) -> Keys:
@@ -120,7 +121,7 @@ def _prometheus(config: Config, server: Server) -> Keys:
             raise TokenrigError(f'metrics.prometheus.filters[{number}]: only name="value" is supported; rewrite it')
         labels[match[1]] = match[3]
     keys = {"url": section.url, "labels": labels, "wait": section.scrape_interval + 2}
-    return {"prometheus": {key: value for key, value in keys.items() if value}}
+    return {"prometheus": filled(keys)}
 
 
 def _goodput(config: Config, notes: list[str]) -> list[str]:

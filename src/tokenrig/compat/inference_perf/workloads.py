@@ -2,25 +2,22 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tokenrig.compat.inference_perf.config import Config
 from tokenrig.compat.inference_perf.config_data import OtelReplay, Replay, VisionArena, WekaReplay
 from tokenrig.compat.inference_perf.lengths import distribution
 from tokenrig.compat.inference_perf.media import media_keys
+from tokenrig.compat.plan_keys import SHAREGPT, Keys, filled
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.values import MAX_SECONDS
 from tokenrig.plan.workload import MAX_TURNS
 
 T = TypeVar("T")
-Keys = dict[str, Any]
 
 DEFAULT_OUTPUT_TOKENS = 30
 _HUB_SETS: dict[str, Keys] = {
-    "shareGPT": {
-        "hub": "anon8231489123/ShareGPT_Vicuna_unfiltered",
-        "files": "ShareGPT_V3_unfiltered_cleaned_split.json",
-    },
+    "shareGPT": SHAREGPT,
     "cnn_dailymail": {"hub": "abisee/cnn_dailymail", "config": "3.0.0", "split": "train"},
 }
 _LOADER_OPTIONS = {"path": "hub", "name": "config", "split": "split", "revision": "revision", "data_files": "files"}
@@ -98,7 +95,7 @@ def _conversations(config: Config, notes: list[str]) -> Keys:
         keys["turns"] = turns
         keys["think_time"] = distribution(block.tool_call_latency_sec or 0, 0, MAX_SECONDS)
         keys["max_context"] = block.max_model_len and block.max_model_len - 200
-    return {key: value for key, value in keys.items() if value}
+    return filled(keys)
 
 
 def _turns_of_each(config: Config, users: int) -> int:
@@ -140,8 +137,8 @@ def _otel(config: Config, notes: list[str]) -> Keys:
 
 def _weka(config: Config, notes: list[str]) -> Keys:
     block: WekaReplay = _needed(config, "weka_trace_replay", config.data.weka_trace_replay)
-    caps = [cap for cap in (block.trace_idle_gap_cap_seconds,) if cap > 0]
-    pause = 0 if block.ignore_trace_delays else min([block.max_wait_ms / 1000, *caps])
+    cap = block.trace_idle_gap_cap_seconds if block.trace_idle_gap_cap_seconds > 0 else math.inf
+    pause = 0 if block.ignore_trace_delays else min(block.max_wait_ms / 1000, cap)
     keys = _traces(block, notes) | {"format": "weka", "max_pause": pause}
     return {"data": keys | ({"limit": block.num_dataset_entries} if block.hf_dataset_path else {})}
 
@@ -158,7 +155,7 @@ def _traces(block: Replay, notes: list[str]) -> Keys:
     if not block.use_static_model:
         notes.append("use_static_model: calls that model_mapping does not name go to server.model_name")
     more = {"filter": block.filter, "model_map": mapping, "skip_bad_rows": block.skip_invalid_files}
-    return keys | {key: value for key, value in more.items() if value}
+    return keys | filled(more)
 
 
 _DISTS = ("input_distribution", "output_distribution")

@@ -2,7 +2,8 @@
 
 import os
 
-from tokenrig.compat.trtllm.config import Client, Keys
+from tokenrig.compat.plan_keys import Keys, uniform
+from tokenrig.compat.trtllm.config import Client
 from tokenrig.compat.trtllm.context import Context
 
 # What the harness's client always does.
@@ -39,8 +40,7 @@ def _random(client: Client, context: Context) -> Keys:
         context.note("dataset_file: is a placeholder, so prompts are random, as in the harness")
 
     def lengths(length: int) -> int | Keys:
-        least, most = max(1, int(length * low)), int(length * high)
-        return least if least == most else {"distribution": "uniform", "min": least, "max": most}
+        return uniform(max(1, int(length * low)), int(length * high))
 
     return {"input_tokens": lengths(client.isl), "output_tokens": lengths(client.osl)}
 

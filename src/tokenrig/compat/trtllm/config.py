@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from tokenrig.compat.plan_keys import Keys
 from tokenrig.plan.values import MAX_STAGES, Concurrency, Count, Seconds, Tokens, Whole, one_or_many
 
-Keys = dict[str, Any]
 _Ratio = Annotated[float, Field(ge=0, le=1)]
 _Instances = Annotated[Whole, Field(ge=0)]
 

@@ -1,50 +1,43 @@
 """Any of TensorRT-LLM's files as the data of a plan or a suite, with notes on whatever differs."""
 
 import os
-import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from tokenrig.compat.trtllm.config import Aggregated, Disaggregated, Keys, Proxy
+from tokenrig.compat.plan_keys import Keys
+from tokenrig.compat.trtllm.config import Aggregated, Disaggregated, Proxy
 from tokenrig.compat.trtllm.context import Context, read_model_map
 from tokenrig.compat.trtllm.document import MODES, kind_of, read
 from tokenrig.compat.trtllm.perf_sanity import aggregated_suite, disaggregated_suite
 from tokenrig.compat.trtllm.proxy import proxy_plan
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.explain import dotted, explain
+from tokenrig.plan.secrets import is_secret_name
 from tokenrig.plan.suite import read_suite
 from tokenrig.plan.yaml_file import Document
 
 _AUTH_KEY = "internal_request_auth_key"
-_SECRET_VARIABLE = re.compile(r"(?i)(\w+_)?(key|secret|password|token|credentials?)")
 _Config = TypeVar("_Config", bound=BaseModel)
-
-
-def to_suite(
-    document: Document, *, models: Mapping[str, str] = {}, models_root: str | None = None, modes: Collection[str] = ()
-) -> tuple[Keys, list[str]]:
-    context = Context(Path(document.name), models, models_root)
-    kind, data = kind_of(document.data), _without_auth_key(document.data, context)
-    if modes and kind != "disaggregated":
-        raise context.error("only a disaggregated perf-sanity file has modes; remove --mode")
-    if kind == "aggregated":
-        result = aggregated_suite(_checked(Aggregated, data, document), context)
-    elif kind == "disaggregated":
-        result = disaggregated_suite(_checked(Disaggregated, data, document), modes or MODES, context)
-    else:
-        result = proxy_plan(_checked(Proxy, data, document), context)
-    return result, list(dict.fromkeys(context.notes))
 
 
 def to_run(
     path: Path, model_map: Iterable[str] = (), models_root: str | None = None, mode: Collection[str] = ()
 ) -> tuple[Keys, list[str]]:
-    root = models_root or os.environ.get("LLM_MODELS_ROOT")
-    root = os.path.abspath(os.path.expanduser(root)) if root else None
-    return to_suite(read(path), models=read_model_map(model_map), models_root=root, modes=mode)
+    document, root = read(path), models_root or os.environ.get("LLM_MODELS_ROOT")
+    context = Context(path, read_model_map(model_map), os.path.abspath(os.path.expanduser(root)) if root else None)
+    kind, data = kind_of(document.data), _without_auth_key(document.data, context)
+    if mode and kind != "disaggregated":
+        raise context.error("only a disaggregated perf-sanity file has modes; remove --mode")
+    if kind == "aggregated":
+        result = aggregated_suite(_checked(Aggregated, data, document), context)
+    elif kind == "disaggregated":
+        result = disaggregated_suite(_checked(Disaggregated, data, document), mode or MODES, context)
+    else:
+        result = proxy_plan(_checked(Proxy, data, document), context)
+    return result, list(dict.fromkeys(context.notes))
 
 
 def to_print(path: Path, **choices: Any) -> tuple[Keys, list[str]]:
@@ -80,7 +73,7 @@ def _printable(value: Any, name: str, notes: list[str]) -> Any:
     if not isinstance(value, dict):
         return value.replace("${", "$${") if isinstance(value, str) else value
     keys = {key: _printable(item, key, notes) for key, item in value.items()}
-    for key in filter(_SECRET_VARIABLE.fullmatch, value if name == "env" else ()):
+    for key in filter(is_secret_name, value if name == "env" else ()):
         if keys[key]:
             keys[key] = f"${{{key}}}"
             notes.append(f"{key}: may be a secret, so its value is left out; export it")

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Iterator
 
+from tokenrig.compat.plan_keys import Keys, filled
 from tokenrig.compat.trtllm.clients import TARGET, client_keys, client_name
-from tokenrig.compat.trtllm.config import Aggregated, Client, Disaggregated, Keys, Server
+from tokenrig.compat.trtllm.config import Aggregated, Client, Disaggregated, Server
 from tokenrig.compat.trtllm.context import Context
-from tokenrig.compat.trtllm.workers import TRANSCEIVER, filled, inner, routers, variables, with_transfer, worker
+from tokenrig.compat.trtllm.workers import TRANSCEIVER, inner, routers, variables, with_transfer, worker
 from tokenrig.plan.suite import MAX_CASES
 
 _READY_TIMEOUT = 3600

@@ -1,8 +1,9 @@
 """A config for `trtllm-serve disaggregated` as a plan."""
 
-from tokenrig.compat.trtllm.config import Keys, Proxy, Role
+from tokenrig.compat.plan_keys import Keys, filled
+from tokenrig.compat.trtllm.config import Proxy, Role
 from tokenrig.compat.trtllm.context import Context
-from tokenrig.compat.trtllm.workers import filled, routers, with_transfer
+from tokenrig.compat.trtllm.workers import routers, with_transfer
 
 _PROXY_KEYS = (
     "max_retries",

@@ -3,8 +3,9 @@
 import math
 import os
 
+from tokenrig.compat.plan_keys import Keys, filled
 from tokenrig.compat.trtllm import document
-from tokenrig.compat.trtllm.config import Keys, Server
+from tokenrig.compat.trtllm.config import Server
 from tokenrig.compat.trtllm.context import Context
 
 TRANSCEIVER = "cache_transceiver_config"
@@ -15,10 +16,6 @@ _TRANSFERS = ("NIXL", "UCX", "MPI", "MOONCAKE")
 def variables(*texts: str) -> dict[str, str]:
     words = (word.partition("=") for text in texts for word in text.split())
     return {name: value for name, equals, value in words if equals}
-
-
-def filled(keys: Keys) -> Keys:
-    return {key: value for key, value in keys.items() if value}
 
 
 def inner(options: Keys, section: str, key: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tokenrig.compat.common import warn
+from tokenrig.compat.common import show, warn
 from tokenrig.compat.inference_perf.reports.plot import Panel, plot
 from tokenrig.errors import TokenrigError
 
@@ -34,7 +34,8 @@ _CHARTS = {
 _LARGEST_FILE = 64 << 20
 
 
-def draw_all(folders: Sequence[Path], unified: Path | None) -> None:
+def analyze(folders: Sequence[Path], unified: Path | None) -> None:
+    """Draw each folder's charts into it, and those of all of them together into `unified`."""
     runs: dict[str, list[Point]] = {}
     for folder in folders:
         files = sorted(folder.glob("stage_*_lifecycle_metrics.json"))
@@ -91,4 +92,4 @@ def _draw(runs: dict[str, list[Point]], folder: Path) -> None:
                 plot(panels, list(runs)).save(folder / f"{name}.png")
             except OSError as error:
                 raise TokenrigError(f"cannot write charts to {folder} ({error.strerror}); check the folder") from None
-            print(f"Chart saved to {folder / name}.png")
+            show(f"Chart saved to {folder / name}.png")

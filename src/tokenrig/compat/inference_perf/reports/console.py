@@ -5,6 +5,7 @@ import re
 
 import yaml
 
+from tokenrig.compat.common import show
 from tokenrig.compat.inference_perf.reports.requests import Json
 
 _BLOCKS = {
@@ -25,14 +26,14 @@ def print_reports(reports: dict[str, Json]) -> None:
         for pattern, marker in _BLOCKS.items():
             if found := re.fullmatch(pattern, name):
                 title = found.expand(marker)
-                print(f"=== START_{title} ===\n{rendered(name, report)}\n=== END_{title} ===")
+                show(f"=== START_{title} ===\n{rendered(name, report)}\n=== END_{title} ===")
         if found := re.fullmatch(r"(?:stage_(\d+)|summary)_lifecycle_metrics\.json", name):
             rows.append(_row(found[1] or "all", report))
     if rows:
         heads = ["Stage", "OK", "Failed", "Req/s", "Out tok/s", *(f"{name} p50 ms" for name in _LATENCIES)]
         rows = [heads, *sorted(rows, key=lambda row: row[0] == "all")]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        print("", *("  ".join(map(str.rjust, row, widths)) for row in rows), sep="\n")
+        show("".join("\n" + "  ".join(map(str.rjust, row, widths)) for row in rows))
 
 
 def _row(stage: str, report: Json) -> list[str]:

@@ -37,7 +37,8 @@ _PER_REQUEST = "per_request_lifecycle_metrics.json"
 _PER_SESSION = "per_session_lifecycle_metrics.json"
 
 
-def write_all(config: Config, run: Run, folder: Path, first_stage: int) -> dict[str, Path]:
+def write_reports(config: Config, run: Run, folder: Path, first_stage: int) -> dict[str, Path]:
+    """Write and print the reports, and return their files. They start at the run's stage `first_stage`, as stage 0."""
     local = config.storage.local_storage if config.storage else None
     prefix = (local.report_file_prefix if local else None) or ""
     reports = _Reports(config, run, first_stage, lambda name: folder / f"{prefix}{name}")
