@@ -30,11 +30,15 @@ vllm:request_queue_time_seconds_sum 1.5""",
         """sglang_num_running_reqs{dp_rank="0",tp_rank="0"} 3
 sglang_num_running_reqs{dp_rank="0",tp_rank="1"} 3
 sglang_num_running_reqs{dp_rank="1",tp_rank="2"} 4
-sglang:prompt_tokens_total 100
+sglang:num_queue_reqs{priority=""} 5
+sglang:num_queue_reqs{priority="1"} 2
+sglang:num_queue_reqs{priority="None"} 3
+sglang:prompt_tokens_total{priority=""} 60
+sglang:prompt_tokens_total{priority="1"} 40
 sglang:cached_tokens_total{cache_source="device"} 30
 sglang:cached_tokens_total{cache_source="host"} 10
 sglang:num_retracted_requests_total 2""",
-        {"running": 7, "prompt_tokens": 100, "prefix_queries": 100, "prefix_hits": 40, "preemptions": 2},
+        {"running": 7, "waiting": 5, "prompt_tokens": 100, "prefix_queries": 100, "prefix_hits": 40, "preemptions": 2},
     ),
     "trtllm": (
         "trtllm_kv_cache_reused_blocks_total 6\ntrtllm_kv_cache_missed_blocks_total 2\ntrtllm_kv_cache_utilization .5",
@@ -61,6 +65,18 @@ def test_each_engine_is_mapped_to_common_names(engine):
     text, values = PAGES[engine]
     sample, _ = Page(0, "s", text).digest(False, ())
     assert (sample.engine, sample.values) == (engine, values)
+
+
+OLD_DCGM = {"POWER_USAGE": 300, "GPU_UTIL": 50, "TOTAL_ENERGY_CONSUMPTION": 5000}
+NEW_DCGM = {"BOARD_POWER_WATTS": 300, "GPU_UTIL_RATIO": 0.5, "GPU_ENERGY_JOULES_TOTAL": 5}
+
+
+@pytest.mark.parametrize("fields", [OLD_DCGM, NEW_DCGM, OLD_DCGM | NEW_DCGM], ids=["old", "new", "both"])
+@pytest.mark.parametrize("label", ["Hostname", "hostname"])
+def test_dcgm_gives_the_same_figures_under_either_set_of_names(fields, label):
+    lines = [f'DCGM_FI_DEV_{name}{{gpu="0",{label}="{host}"}} {fields[name]}' for name in fields for host in "ab"]
+    sample, _ = Page(0, "s", "\n".join(lines)).digest(False, ())
+    assert sample.values == {"power_w": 600, "gpu_util": 0.5, "energy_j": 10, "gpus": 2}
 
 
 @settings(derandomize=True, deadline=None)

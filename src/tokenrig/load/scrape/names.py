@@ -27,6 +27,7 @@ _LIKE_VLLM = {
         decode_time="request_decode_time_seconds",
     ),
 }
+GPU_PREFIX = "DCGM_FI_DEV"
 # By prefix. Names are without `_total`; of "a|b" the first that is present is used, and "a+b" is a sum.
 _NAMES = {
     "vllm": {
@@ -79,16 +80,25 @@ _NAMES = {
         "prefix_queries": "prompt_tokens_cached+prompt_tokens",
         **_DRAFTS,
     },
-    "DCGM_FI_DEV": {"power_w": "POWER_USAGE", "gpu_util": "GPU_UTIL", "energy_j": "TOTAL_ENERGY_CONSUMPTION"},
+    GPU_PREFIX: {
+        "power_w": "POWER_USAGE|BOARD_POWER_WATTS",
+        "gpu_util": "GPU_UTIL|GPU_UTIL_RATIO",
+        "energy_j": "TOTAL_ENERGY_CONSUMPTION|GPU_ENERGY_JOULES_TOTAL",
+    },
 }
-GPU_PREFIX = "DCGM_FI_DEV"
 _ENGINES = {"llamacpp": "llama.cpp"}
-_SCALES = {"gpu_util": 0.01, "energy_j": 0.001}
-_OWN_SCALES = {"kv_transfer_latency_ms_sum": 0.001, "kv_transfer_total_mb_sum": 2.0**20}
+_SCALES = {
+    "kv_transfer_latency_ms_sum": 0.001,
+    "kv_transfer_total_mb_sum": 2.0**20,
+    "GPU_UTIL": 0.01,
+    "TOTAL_ENERGY_CONSUMPTION": 0.001,
+}
 _UNMAPPED_GAUGES = {"vllm": ["num_requests_swapped"], "sglang": ["cache_hit_rate"], "trtllm": ["num_paused_requests"]}
 # Series that differ only in these labels repeat one figure.
 _RANKS = {"tp_rank", "pp_rank", "moe_ep_rank"}
-_GPU_IDENTITY = {"Hostname", "UUID", "gpu"}
+_GPU_IDENTITY = {"Hostname", "hostname", "UUID", "gpu"}
+# SGLang gives these as a total, with an empty priority, and again for each priority.
+_SPLIT_BY_PRIORITY = {"num_running_reqs", "num_queue_reqs"}
 _LARGEST = 1e30
 
 
@@ -112,6 +122,8 @@ def common_values(found: Iterable[Series]) -> tuple[str | None, dict[str, float]
     tables: dict[str, dict[str, dict[frozenset[tuple[str, str]], float]]] = defaultdict(lambda: defaultdict(dict))
     for name, labels, value in found:
         if (match := _NAME.fullmatch(name)) and 0 <= value < _LARGEST:
+            if match[2] in _SPLIT_BY_PRIORITY and labels.get("priority"):
+                continue
             is_gpu = match[1] == GPU_PREFIX
             key = frozenset(p for p in labels.items() if (p[0] in _GPU_IDENTITY if is_gpu else p[0] not in _RANKS))
             each = tables[match[1]][match[2]]
@@ -126,7 +138,7 @@ def common_values(found: Iterable[Series]) -> tuple[str | None, dict[str, float]
             for parts in (choice.split("+") for choice in choices.split("|")):
                 if all(part in present for part in parts):
                     values[common] = _combine(common, [value for part in parts for value in present[part].values()])
-                    values[common] *= _OWN_SCALES.get(parts[0], 1)
+                    values[common] *= _SCALES.get(parts[0], 1)
                     break
         if prefix == GPU_PREFIX:
             values["gpus"] = float(max(map(len, present.values())))
@@ -138,4 +150,4 @@ def common_values(found: Iterable[Series]) -> tuple[str | None, dict[str, float]
 def _combine(common: str, values: list[float]) -> float:
     if common == "kv_usage":
         return max(values)
-    return sum(values) * _SCALES.get(common, 1) / (len(values) if common == "gpu_util" else 1)
+    return sum(values) / (len(values) if common == "gpu_util" else 1)
