@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
@@ -29,7 +28,7 @@ class Scraper:
     coordinator: Coordinator
     findings: list[Finding]  # the manifest's
     read_timings: bool = False  # reading TensorRT-LLM's empties them, so it is done only to prove a transfer
-    _timings: dict[str, Timings] = field(default_factory=lambda: defaultdict(Timings))
+    _timings: dict[str, Timings] = field(default_factory=dict)
     _storing: threading.Lock = field(default_factory=threading.Lock)
     _stage: int | None = None  # a reply that comes after its stage was closed is dropped
     _gone: set[str] = field(default_factory=set)
@@ -95,7 +94,8 @@ class Scraper:
         if not (digest := page.digest(whole, self.coordinator.secrets)):
             return "it has no known series"
         if self.read_timings and whole and endpoint and endpoint.name != "router" and digest[0].engine == "trtllm":
-            digest[0].values |= self._timings[endpoint.name].read(endpoint)
+            timings = self._timings.setdefault(endpoint.name, Timings(endpoint, self.sources.deployment))
+            digest[0].values |= timings.read()
         # A full disk is for the coordinator to report, when it stores its records.
         with self._storing, suppress(OSError):
             if self._stage == stage:

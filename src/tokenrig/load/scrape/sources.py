@@ -67,6 +67,7 @@ class Sources:
         settings = plan.server_metrics
         self._routes, self._secrets = routes, secrets
         self._proxy = plan.target.proxy
+        self.deployment = plan.deployment
         self._clients: list[httpx.Client] = []
         self._slots: Future[int] | None = None
         self._optional: dict[str, Future[Endpoint]] = {}
