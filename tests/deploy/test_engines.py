@@ -47,6 +47,10 @@ def after(process, flag):
             "engine: llama.cpp, model: d/m.gguf, command: bin/l, options: {c: 512, -np: 2}, args: --offline",
             "bin/l --model d/m.gguf ADDRESS --metrics -c 512 -np 2 --offline",
         ),
+        (
+            "engine: llama.cpp, model: m, options: {flash_attn: on, -fit: false, tensor_split: [3, 1], warmup: false}",
+            "llama-server --model m ADDRESS --metrics --flash-attn on -fit off --tensor-split 3,1 --no-warmup",
+        ),
         ("engine: llama.cpp, model: o/m, options: {metrics: false}", "llama-server --hf-repo o/m ADDRESS"),
         ("""engine: command, model: a b, command: [s, "{model}", "-p={port}", "{x}"]""", "s 'a b' -p=8000 {x}"),
         ("engine: command, command: s, port: 81, wrapper: numactl -m 0", "numactl -m 0 s"),
@@ -98,9 +102,33 @@ def test_mooncake_tells_the_router_the_bootstrap_port(engine):
     assert "UCX_MM_ERROR_HANDLING" not in prefill.env
 
 
-def test_sglang_counts_data_parallel_attention_once():
-    keys = SGLANG + ", options: {tp_size: 2, dp_size: 2}, prefill: {}, decode: {args: --enable-dp-attention}"
+@pytest.mark.parametrize("connector", ["NixlConnector", "NixlPullConnector", "NixlPushConnector"])
+def test_each_nixl_connector_gets_side_channels(connector):
+    layout = layout_of(f"{VLLM}, {PAIR}, options: {{kv_transfer_config: {{kv_connector: {connector}}}}}")
+    assert layout.transfer == "nixl"
+    assert len({worker.env["VLLM_NIXL_SIDE_CHANNEL_PORT"] for worker in layout.processes[:2]}) == 2
+
+
+@pytest.mark.parametrize("attention", ["--dp-size 2 --enable-dp-attention", "--attn-dp-size 2"])
+def test_sglang_counts_data_parallel_attention_once(attention):
+    keys = SGLANG + f", options: {{tp_size: 2}}, prefill: {{args: --dp-size 2}}, decode: {{args: {attention}}}"
     assert [len(process.gpus) for process in layout_of(keys).processes] == [4, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("keys", "name"),
+    [
+        ("model: org/m", "org/m"),
+        ("model: /models/m/", "m"),
+        ("model: here/m", "m"),
+        (f"model: /models/m, {PAIR}", "m"),
+        ("model: org/m, args: --served_model_name n", "n"),
+    ],
+)
+def test_trtllm_is_asked_for_the_name_that_it_serves(keys, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "here/m").mkdir(parents=True)
+    assert layout_of(f"engine: trtllm, {keys}").model == name
 
 
 def test_trtllm_files():
@@ -195,6 +223,8 @@ def test_what_is_assumed_about_gpus_is_said(keys, machine, note):
         (VLLM + ", host: -oProxyCommand=x", "a host's name or address"),
         (f"{VLLM}, {PAIR}, transfer: ucx", "it offers nixl, mooncake"),
         (f"{TRTLLM}, {PAIR}, transfer: ucx, options: {{cache_transceiver_config: {{backend: MPI}}}}", "says otherwise"),
+        (f"{VLLM}, {PAIR}, options: {{kv_transfer_config.kv_buffer_device: cpu}}", "dotted form"),
+        (f"{VLLM}, {PAIR}, args: --kv_transfer_config.kv_buffer_device=cpu", "dotted form"),
         (VLLM + ", transfer: nixl", "transfer is for disaggregated serving"),
         (VLLM + ", decode: {}", "give both prefill and decode"),
         (VLLM + ", prefill: {count: 0}, decode: {}", "only trtllm"),

@@ -1,7 +1,9 @@
 """TensorRT-LLM, alone or behind its proxy. Its options are YAML files."""
 
 import math
+import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -23,7 +25,7 @@ _TIMINGS = {"return_perf_metrics": True, "perf_metrics_max_requests": 100_000}
 
 
 def render(site: Site) -> Rendering:
-    model, notes = site.deployment.model, _missing_options(site)
+    model, notes = _served_name(site), _missing_options(site)
     if not site.router:
         return Rendering([_worker(site, site.workers[0])], model, notes=notes)
     backends = {_backend(_config(site, seat)) for seat in site.workers}
@@ -32,6 +34,13 @@ def render(site: Site) -> Rendering:
     if not site.of_role("prefill"):
         notes.append("With no prefill worker, nothing is transferred and the text is rubbish.")
     return Rendering([*workers, _proxy(site, site.router)], model, transfer, notes)
+
+
+def _served_name(site: Site) -> str:
+    """A model in a folder is served under the folder's own name."""
+    model, seat = site.deployment.model or "", site.workers[-1]
+    is_folder = model.startswith(("/", ".")) or os.path.isdir(model)
+    return value_in(site.filled(seat.args, seat), "--served-model-name") or (Path(model).name if is_folder else model)
 
 
 def _missing_options(site: Site) -> list[str]:

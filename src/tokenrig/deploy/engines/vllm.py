@@ -1,13 +1,15 @@
 """vLLM, alone or behind vllm-router."""
 
 import json
+import re
 
-from tokenrig.deploy.engines.flags import agreed_transfer, flags, port_from, size_in, value_in
+from tokenrig.deploy.engines.flags import agreed_transfer, flag_of, flags, port_from, size_in, value_in
 from tokenrig.deploy.engines.routers import vllm_router
 from tokenrig.deploy.engines.seats import Launch, Rendering, Seat, Site
 from tokenrig.errors import TokenrigError
 
 _CONNECTORS = {"nixl": "NixlConnector", "mooncake": "MooncakeConnector"}
+_NAMED = {"nixl": r"Nixl(Pull|Push)?Connector", "mooncake": "MooncakeConnector"}
 _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 _CONFIG = "--kv-transfer-config"
 _SIDE_CHANNEL = "VLLM_NIXL_SIDE_CHANNEL_PORT"
@@ -31,6 +33,11 @@ def _worker(site: Site, seat: Seat) -> Launch:
         defaults[_CONFIG] = {"kv_connector": connector, "kv_role": _KV_ROLES[seat.role]}
     command = [*site.program(seat, "vllm"), "serve", site.deployment.model or ""]
     command += flags(site, seat, defaults, negates=True)
+    if site.router and any(flag_of(word).startswith(f"{_CONFIG}.") for word in command if word.startswith("--")):
+        raise TokenrigError(
+            f"deployment: vLLM would drop tokenrig's {_CONFIG} for the dotted form; "
+            "write options: {kv_transfer_config: {KEY: VALUE}}"
+        )
     ranks = size_in(command, "--data-parallel-size", "-dp")
     gpus = size_in(command, "--data-parallel-size-local", "-dpl", "--data-parallel-size", "-dp")
     gpus *= size_in(command, "--tensor-parallel-size", "-tp") * size_in(command, "--pipeline-parallel-size", "-pp")
@@ -61,4 +68,4 @@ def _transfer(command: list[str]) -> str:
         json.loads(config)
     except (ValueError, RecursionError):
         raise TokenrigError(f"deployment: {_CONFIG} is not JSON; write it as keys under options") from None
-    return next((name for name in _CONNECTORS if _CONNECTORS[name] in config), "")
+    return next((name for name, pattern in _NAMED.items() if re.search(pattern, config)), "")
