@@ -19,8 +19,12 @@ _FATAL = (
     "PMI2_Init failed to initialize",
     "no active messages transport",
 )
-# TensorRT-LLM's tuner runs out of memory on purpose, and vLLM and SGLang can log prompts, which may say anything.
-_EXCUSES = ["[Autotuner]", "Received request ", "Receive: obj=", "Finish: obj="]
+# TensorRT-LLM's tuner runs out of memory on purpose. The engines can log prompts and replies, which may say anything.
+_EXCUSES = [
+    "[Autotuner]",
+    *("Received request ", " details: prompt: ", " JSON body: ", "Generated response "),  # vLLM
+    *("Receive: obj=", "Receive OpenAI: obj=", "Finish: obj=", '"event": "request.'),  # SGLang
+]
 
 _TRACEBACK = "Traceback (most recent call last)"
 _EXCEPTION = re.compile(r"(?<![\w.])[\w.]{0,100}(Error|Exception|Exit|Interrupt)(: .*|$)")
