@@ -1,7 +1,10 @@
+import json
+
 import pytest
 
 from tokenrig.errors import TokenrigError
 from tokenrig.load.preflight import inspect_server
+from tokenrig.load.preflight.models import parse_models
 from tokenrig.plan.schema import Plan
 from tokenrig.plan.secrets import scrub
 
@@ -53,3 +56,13 @@ def test_a_secret_is_hidden_wherever_it_is_cut():
     secret = "sk-a.b..cd-efgh"
     for end in range(4, len(secret) + 1):
         assert "sk-a" not in scrub(f"bad key {secret[:end]}...); and {secret[:end]}...", (secret,))
+
+
+def test_an_adapter_has_the_context_length_and_the_tokenizer_of_its_base_model():
+    cards = [
+        {"id": "base", "root": "org/base", "parent": None, "max_model_len": 4096},
+        {"id": "lora", "root": "/adapters/a", "parent": "base", "max_model_len": None},
+        {"id": "orphan", "root": "org/other", "parent": ["gone"], "max_model_len": 9},
+    ]
+    listed = parse_models(json.dumps({"data": cards}).encode())
+    assert [(model.root, model.context_length) for model in listed] == [("org/base", 4096)] * 2 + [("org/other", 9)]

@@ -6,17 +6,18 @@ from tokenrig.load import cache_reset
 from tokenrig.load.cache_reset import reset_cache
 from tokenrig.load.preflight import http_client, root_url
 
+VLLM = "/reset_prefix_cache?reset_external=true"
 BUSY, NO_SUCCESS = (400, "busy"), (200, {"success": False})
 
 
 @pytest.mark.parametrize(
     ("path", "answers", "problem"),
     [
-        ("/reset_prefix_cache", [NO_SUCCESS, (200, {"success": True})], None),
-        ("/reset_prefix_cache", [(200, "")], None),
-        ("/reset_prefix_cache", [NO_SUCCESS] * 3, "kept refusing"),
-        ("/reset_prefix_cache", [(200, "<html>Welcome</html>")], "VLLM_SERVER_DEV_MODE=1"),
-        ("/reset_prefix_cache", [(403, "no")], "key may use"),
+        (VLLM, [NO_SUCCESS, (200, {"success": True})], None),
+        (VLLM, [(200, "")], None),
+        (VLLM, [NO_SUCCESS] * 3, "kept refusing"),
+        (VLLM, [(200, "<html>Welcome</html>")], "VLLM_SERVER_DEV_MODE=1"),
+        (VLLM, [(403, "no")], "key may use"),
         ("/flush_cache", [BUSY, (200, "Cache flushed.")], None),
         ("/flush_cache", [BUSY] * 3, "kept refusing"),
     ],

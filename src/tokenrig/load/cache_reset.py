@@ -42,7 +42,12 @@ def reset_cache(route: Route) -> None:
     try:
         with http_client(route) as client:
             server = _Server(client, route)
-            if not (server.reset("/reset_prefix_cache") or server.reset("/flush_cache") or server.erase_slots()):
+            # Without reset_external, vLLM reports success and goes on serving what it has offloaded.
+            if not (
+                server.reset("/reset_prefix_cache", reset_external="true")
+                or server.reset("/flush_cache")
+                or server.erase_slots()
+            ):
                 raise _ResetError(
                     "it has no route for that; start vLLM with VLLM_SERVER_DEV_MODE=1, or llama-server with "
                     "--slot-save-path DIR --cache-ram 0, or leave out --reset-cache"
@@ -60,11 +65,11 @@ class _Server:
     def __init__(self, client: httpx.Client, route: Route) -> None:
         self._client, self._route = client, route
 
-    def reset(self, path: str) -> bool:
+    def reset(self, path: str, **query: str) -> bool:
         """vLLM's way or SGLang's. False if the server has no such route."""
         for pause in (0, *RETRY_PAUSES_S):
             time.sleep(pause)
-            response = self._call("POST", path)
+            response = self._call("POST", path, **query)
             if response.status in _ABSENT:
                 return False
             if response.status != 400 and response.field("success") is not False:

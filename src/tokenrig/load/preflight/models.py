@@ -102,18 +102,21 @@ def parse_models(body: bytes) -> tuple[Listed, ...]:
     entries = data.get("data") if isinstance(data, dict) else data
     if not isinstance(entries, list):
         return ()
-    return tuple(_listed(entry) for entry in entries if isinstance(entry, dict) and _text(entry.get("id")))
+    named = [entry for entry in entries if isinstance(entry, dict) and _text(entry.get("id"))]
+    by_name = {entry["id"]: entry for entry in named}
+    return tuple(_listed(entry, by_name.get(_text(entry.get("parent")), entry)) for entry in named)
 
 
-def _listed(entry: dict[str, Any]) -> Listed:
-    meta, aliases = entry.get("meta"), entry.get("aliases")
-    facts = meta | entry if isinstance(meta, dict) else entry
+def _listed(entry: dict[str, Any], base: dict[str, Any]) -> Listed:
+    """An adapter's own entry has no context length, and its root holds no tokenizer: both are its base model's."""
+    meta, aliases = base.get("meta"), entry.get("aliases")
+    facts = meta | base if isinstance(meta, dict) else base
     limits = (facts.get(key) for key in _CONTEXT_KEYS)
     return Listed(
         name=entry["id"],
         aliases=tuple(filter(_text, aliases)) if isinstance(aliases, list) else (),
         owner=_text(entry.get("owned_by")),
-        root=_text(entry.get("root")),
+        root=_text(base.get("root")),
         context_length=next((limit for limit in limits if type(limit) is int and limit > 0), None),
     )
 
