@@ -127,6 +127,13 @@ def test_messages_body():
     }
 
 
+@pytest.mark.parametrize(("choice", "expected"), [("required", {"disable_parallel_tool_use": True}), ("none", {})])
+def test_messages_turns_parallel_calls_off_only_where_it_has_a_field_for_that(choice, expected):
+    fields = FIELDS | {"tool_choice": choice, "parallel_tool_calls": False}
+    sent = APIS["messages"].body(Request("m", TALK, 1, body=fields), OPTIONS)["tool_choice"]
+    assert sent == {"type": sent["type"]} | expected
+
+
 def test_pooling_bodies():
     def body(api, *texts, ids=None):
         return APIS[api].body(Request("m", [{"role": "user", "content": text} for text in texts], 5, ids), OPTIONS)
@@ -173,6 +180,32 @@ def test_batches_change_nothing(api, data):
     slow = dataclasses.replace(APIS[api], read_plain_text=None, read_plain_reasoning=None)
     one, other = decode(*pieces, api=api), decode(*pieces, api=slow)
     assert (outcome(one), one.event_ns) == (outcome(other), other.event_ns)
+
+
+@pytest.mark.parametrize(
+    ("reason", "finish"), [("model_context_window_exceeded", "length"), ("refusal", "content_filter"), ("new", "new")]
+)
+def test_messages_endings_and_thinking_tokens(reason, finish):
+    usage = {"output_tokens": 9, "output_tokens_details": {"thinking_tokens": 5}}
+    ending = named("message_delta", delta={"stop_reason": reason}, usage=usage)
+    streamed = decode(*STREAMS["messages"][:12], ending, named("message_stop"), api="messages")
+    for reply in (streamed, whole("messages", WHOLES["messages"] | {"stop_reason": reason, "usage": usage})):
+        assert (reply.failure, reply.finish_reason, reply.reasoning_tokens) == (None, finish, 5)
+
+
+def test_responses_with_a_custom_tool_and_a_tool_search():
+    search = {"type": "tool_search_call", "call_id": None, "arguments": {"paths": ["a"]}}
+    call = {"type": "custom_tool_call", "call_id": "c", "name": "f", "input": ""}
+    response = {"status": "completed", "output": [search, call | {"input": "ls"}]}
+    streamed = decode(
+        *(named("response.output_item.added", output_index=k, item=item) for k, item in enumerate([search, call])),
+        named("response.custom_tool_call_input.delta", output_index=1, delta="ls"),
+        named("response.completed", response=response),
+        api="responses",
+    )
+    for reply in (streamed, whole("responses", response)):
+        assert (reply.failure, reply.finish_reason) == (None, "tool_calls")
+        assert [made["function"] for made in reply.tool_calls] == [{"name": "f", "arguments": "ls"}]
 
 
 @pytest.mark.parametrize("api", STREAMS)

@@ -12,7 +12,14 @@ from tokenrig.wire.request import BodyOptions, Request, with_user_fields
 
 _DEFAULT_MAX_TOKENS = 1024  # the API demands a cap
 _TOOL_CHOICES = {"auto": "auto", "required": "any", "none": "none"}
-_FINISH_REASONS = {"end_turn": "stop", "stop_sequence": "stop", "max_tokens": "length", "tool_use": "tool_calls"}
+_FINISH_REASONS = {
+    "end_turn": "stop",
+    "stop_sequence": "stop",
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "tool_use": "tool_calls",
+    "refusal": "content_filter",
+}
 
 
 def _body(request: Request, options: BodyOptions) -> dict[str, Any]:
@@ -79,8 +86,9 @@ def _translate_fields(body: dict[str, Any]) -> dict[str, Any]:
         body["tool_choice"] = {"type": _TOOL_CHOICES.get(choice, choice)}
     elif chosen := fields_of(choice, "function"):
         body["tool_choice"] = {"type": "tool", "name": chosen.get("name")}
-    if body.pop("parallel_tool_calls", None) is False and body.get("tools"):
-        body["tool_choice"] = {"type": "auto", **fields_of(body, "tool_choice"), "disable_parallel_tool_use": True}
+    choice = {"type": "auto"} | fields_of(body, "tool_choice")
+    if body.pop("parallel_tool_calls", None) is False and body.get("tools") and choice["type"] != "none":
+        body["tool_choice"] = choice | {"disable_parallel_tool_use": True}
     if stop := body.pop("stop", None):
         body["stop_sequences"] = [stop] if isinstance(stop, str) else stop
     if form := fields_of(body, "response_format"):
@@ -104,11 +112,16 @@ def _key_header(key: str) -> dict[str, str]:
     return {"x-api-key": key}
 
 
+class _OutputDetails(Struct, gc=False):
+    thinking_tokens: Count | None = None
+
+
 class _Usage(Struct, gc=False):
     input_tokens: Count | None = None
     cache_creation_input_tokens: Count | None = None
     cache_read_input_tokens: Count | None = None
     output_tokens: Count | None = None
+    output_tokens_details: _OutputDetails | None = None
 
 
 class _Block(Struct, gc=False):
@@ -185,8 +198,10 @@ def _add_usage(update: Update, raw: Raw, *, final: bool) -> None:
     known = any(parts.values())  # some servers fill in zeros where they mean no news
     if known:
         update.input_parts = {name: count for name, count in parts.items() if count is not None}
-    # The opening event's output count is a placeholder.
-    update.counts = Counts(None, usage.output_tokens if final else None, parts["read"] if known else None, None)
+    update.counts = Counts(None, None, parts["read"] if known else None, None)
+    if final:  # the opening event's output counts are placeholders
+        update.counts.output_tokens = usage.output_tokens
+        update.counts.reasoning_tokens = (usage.output_tokens_details or _OutputDetails()).thinking_tokens
     keep_extra(update.extras, "usage", raw)
 
 

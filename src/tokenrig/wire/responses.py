@@ -85,7 +85,8 @@ class _Item(Struct, gc=False):
     summary: list[_Content] | None = None
     call_id: str | None = None
     name: str | None = None
-    arguments: str | None = None
+    arguments: Any = None  # an object in a tool search
+    input: Any = None  # a custom tool's arguments
 
 
 class _Incomplete(Struct, gc=False):
@@ -114,6 +115,7 @@ class _Event(Struct, gc=False):
 _EVENT = msgspec.json.Decoder(_Event)
 _RESPONSE = msgspec.json.Decoder(_Response)
 _USAGE: msgspec.json.Decoder[_Usage | None] = msgspec.json.Decoder(_Usage | None)
+_CALLS = ("function_call", "custom_tool_call")
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
 
 
@@ -136,9 +138,9 @@ def _read(data: bytes) -> Update:
             return Update(text=delta)
         case "response.reasoning_text.delta" | "response.reasoning_summary_text.delta":
             return Update(reasoning=delta)
-        case "response.function_call_arguments.delta" if delta:
+        case "response.function_call_arguments.delta" | "response.custom_tool_call_input.delta" if delta:
             return Update(tools=[ToolFragment(event.output_index, "", "", delta)])
-        case "response.output_item.added" if event.item and event.item.type == "function_call":
+        case "response.output_item.added" if event.item and event.item.type in _CALLS:
             return Update(tools=[_call(event.item, event.output_index)])
     return Update(model=event.response.model if event.response else None)
 
@@ -151,13 +153,13 @@ def _read_whole(response: _Response) -> Update:
             update.text += text
         elif item.type == "reasoning":
             update.reasoning += text
-        elif item.type == "function_call":
+        elif item.type in _CALLS:
             update.tools.append(_call(item, None))
     return update
 
 
 def _call(item: _Item, index: int | None) -> ToolFragment:
-    return ToolFragment(index, item.call_id or "", item.name or "", item.arguments or "")
+    return ToolFragment(index, item.call_id or "", item.name or "", _as_text(item.arguments or item.input or ""))
 
 
 def _ending(response: _Response, implied_status: str) -> Update:
@@ -173,7 +175,7 @@ def _ending(response: _Response, implied_status: str) -> Update:
         reason = (response.incomplete_details or _Incomplete()).reason or status
         update.finish_reason = "length" if reason in ("max_output_tokens", "max_tokens") else one_line(reason)
     elif status == "completed":
-        update.finish_reason = "tool_calls" if any(i.type == "function_call" for i in response.output or ()) else "stop"
+        update.finish_reason = "tool_calls" if any(i.type in _CALLS for i in response.output or ()) else "stop"
     else:
         update.error = f'the server ended the reply with status "{status}"'
     return update
