@@ -72,3 +72,8 @@ def test_tool_calls_and_json(ask, api, stream, tokens):
 )
 def test_media_count(ask, api, kind, count):
     assert ask(api, [user([{"type": kind, kind: {"url": "data:x/y;base64,QQ=="}}])]).input_tokens == count + 3
+
+
+@pytest.mark.parametrize("given", ["a, b", ["a", "b"]])
+def test_adapters_are_a_list_or_names_between_commas(given):
+    assert SimSettings(adapters=given).adapters == ("a", "b")

@@ -70,6 +70,11 @@ class SimSettings(BaseModel):
         default=30_000.0, gt=0, le=_DAY_MS, description="How long a prefill worker keeps a KV cache that nobody reads."
     )
 
+    @field_validator("adapters", mode="before")
+    @classmethod
+    def _names_in_text(cls, adapters: object) -> object:
+        return [name.strip() for name in adapters.split(",")] if isinstance(adapters, str) else adapters
+
     @field_validator("faults")
     @classmethod
     def _shares_fit(cls, faults: dict[Fault, float]) -> dict[Fault, float]:
