@@ -68,6 +68,9 @@ def test_sim_options_add_to_the_plans(tmp_path):
     ("line", "message"),
     [
         ("--concurrency 1,0", "--concurrency: '0' .* at least 1"),
+        ("--concurrency 1,024", "--concurrency: .*a comma starts the next stage"),
+        ("--rate 1,05", "--rate: .*a comma starts the next stage"),
+        ("--set target.api=null", "target.api: is empty; use one of chat"),
         ("--set s3cret", "KEY=VALUE"),
         ("--set workload.turn=2", "--set workload.turn: .*turns"),
         ("--set workload.mix.0.weight=2", "inside a list"),
@@ -98,3 +101,10 @@ def test_a_count_replaces_a_duration_and_its_deadline(tmp_path, length):
     (tmp_path / "p.yaml").write_text("load: {stages: [{concurrency: 1, duration: 5, at_deadline: cancel}]}")
     (stage,) = plan_of(f"{tmp_path}/p.yaml --{length} 3").load.resolved_stages()
     assert stage.described() == {"concurrency": 1, length: 3}
+
+
+def test_counts_and_switches_are_read_as_other_programs_write_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("CHECK", "false")
+    (tmp_path / "p.json").write_text('{"max_failures": 5.0, "load": {"requests": 7.0}, "output_check": "${CHECK}"}')
+    plan = plan_of(f"{tmp_path}/p.json")
+    assert (plan.max_failures, plan.load.requests, plan.output_check) == (5, 7, False)

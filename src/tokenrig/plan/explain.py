@@ -67,7 +67,8 @@ def _line(problem: ErrorDetails, model: type[BaseModel], place: Callable[[Locati
     elif kind in ("missing", "literal_error"):
         choices = [choice for choice in get_args(expected) if isinstance(choice, str)]
         written = problem["input"] if isinstance(problem["input"], str) else ""
-        fault = "is missing" if kind == "missing" else f"unknown choice {_shown(problem)}".strip()
+        fault = "is empty" if problem["input"] in (None, "") else f"unknown choice {_shown(problem)}".strip()
+        fault = "is missing" if kind == "missing" else fault
         cause = f"{fault}; {suggestion(written, choices) if choices else 'add it'}"
     else:
         context = {name: _plain(value) for name, value in problem.get("ctx", {}).items()}

@@ -21,8 +21,17 @@ from tokenrig.plan.values import (
 DEFAULT_CONCURRENCY = (1, 8)
 DEFAULT_DURATION = 15.0
 _LENGTHS = ("requests", "conversations", "duration", "passes")
-_Listed = BeforeValidator(comma_list)
 _MOST_LOCAL_WORKERS = 256
+
+
+def _levels(value: Any) -> Any:
+    levels = comma_list(value)
+    if any(isinstance(level, str) and re.fullmatch("0[0-9]+", level) for level in (levels or ())[1:]):
+        raise ValueError("a comma starts the next stage; write a number without one, such as 1024 or 1.05")
+    return levels
+
+
+_Listed = BeforeValidator(_levels)
 
 
 def _cluster_address(text: str) -> str:

@@ -27,9 +27,10 @@ def _switch_or_questions(value: Any) -> Any:
     """Validated first as the one or the other, so that an error is not told twice."""
     if isinstance(value, list | tuple):
         return TypeAdapter(Annotated[list[Question], Field(min_length=1, max_length=100)]).validate_python(value)
-    if not isinstance(value, bool | None):
-        raise ValueError("expected true, false, or a list of {prompt, expect, forbid}")
-    return value
+    try:
+        return TypeAdapter(bool | None).validate_python(value)
+    except ValueError:
+        raise ValueError("expected true, false, or a list of {prompt, expect, forbid}") from None
 
 
 OutputCheck = Annotated[list[Question] | bool | None, BeforeValidator(_switch_or_questions)]

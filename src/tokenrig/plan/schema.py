@@ -18,7 +18,7 @@ from tokenrig.plan.workload import Workload
 
 
 def _count_or_percent(value: Any) -> int | str:
-    text = str(value).strip()
+    text = str(value).strip().removesuffix(".0")
     if text.isascii() and text.isdigit() and len(text) < 12:
         return int(text)
     if not text.endswith("%"):
