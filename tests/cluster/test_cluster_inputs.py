@@ -1,13 +1,19 @@
 import importlib.util
 import socket
+import sys
+from types import SimpleNamespace
 
 import pytest
 
+from tokenrig.cli.main import _exit_code
 from tokenrig.errors import TokenrigError
 from tokenrig.load.cluster.crew import check_cluster
 from tokenrig.load.cluster.parcel import pack, unpack
+from tokenrig.load.ports import check_ports
+from tokenrig.plan.load import Stage
 from tokenrig.plan.read import read_plan
 from tokenrig.plan.target import Tls
+from tokenrig.runner import deploying
 
 
 @pytest.mark.parametrize("address", ["local", "", "ray://head:10001", "head", "head:99999", "-x:1", "head:1\n"])
@@ -34,6 +40,29 @@ def test_a_closed_port_is_refused_before_ray_is_started(cli):
         run = cli.run("--sim", "--ray", f"127.0.0.1:{closed.getsockname()[1]}")
     assert run.code == 2
     assert "cannot reach a cluster" in run.output
+
+
+def test_the_gate_refuses_a_missing_cluster_before_its_first_case(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "suite.yaml").write_text("{defaults: {deployment: {engine: sim}}, cases: {a: null, b: null}}")
+    assert _exit_code(["gate", "suite.yaml", "--ray", "auto"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "needs the ray extra" in line
+    assert not (tmp_path / "runs").exists()
+
+
+def test_this_machines_file_limit_does_not_bind_a_cluster(monkeypatch):
+    monkeypatch.setattr(deploying, "check_cluster", lambda address: None)
+    monkeypatch.setattr(deploying, "check_file_limit", lambda *_: pytest.fail("the local limit was applied"))
+    deploying.rehearse(read_plan({"load": {"ray": "auto", "concurrency": 8}}), 1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the range of ports is read from /proc")
+def test_a_cluster_short_of_ports_is_not_told_to_use_source_addresses():
+    route = SimpleNamespace(address=("127.0.0.1", 1), source_addresses=())
+    with pytest.raises(TokenrigError, match=r"70,000 connections from each node .* add nodes to the cluster"):
+        check_ports([Stage(concurrency=140_000, duration=1)], [route], nodes=2)
 
 
 def test_tls_files_travel_and_are_found_in_the_nodes_folder(tmp_path):

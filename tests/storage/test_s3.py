@@ -53,6 +53,10 @@ def test_round_trip(site, first, tmp_path):
         ("s3://results/new", {"AWS_SECRET_ACCESS_KEY": "wrong-secret"}, "credentials were refused"),
         ("s3://results/new", {"AWS_ACCESS_KEY_ID": "wrong-secret\n"}, "line break"),
         ("s3://results/new", {"AWS_ACCESS_KEY_ID": None, "AWS_SECRET_ACCESS_KEY": None}, "no credentials"),
+        # The client's error quotes the prefix, which must neither hide its cause nor pass for another.
+        ("s3://results/0", {"AWS_SECRET_ACCESS_KEY": "wrong-secret"}, "credentials were refused"),
+        ("s3://results/r", {"AWS_ENDPOINT_URL": "http://127.0.0.1:9"}, "does not answer"),
+        ("s3://no-redirects/api/tokenrig", {}, "no bucket no-redirects"),
         ("s3://absent/new", {}, "no bucket absent"),
         ("s3://results/new", {"AWS_ENDPOINT_URL": "http://127.0.0.1:9"}, "does not answer"),
         ("s3://results/new", {"AWS_ENDPOINT_URL": "http://a:wrong-secret@127.0.0.1"}, "endpoint is malformed"),
@@ -127,6 +131,25 @@ def test_sigterm_still_uploads(site, tmp_path):
     process.send_signal(signal.SIGTERM)
     ended(process, 143)
     assert site.python("import tokenrig; print(tokenrig.open_run('s3://results/term').exit_code)") == "143\n"
+
+
+def test_only_ctrl_c_stops_an_upload_even_after_sigterm(site, first):
+    source = (
+        "import signal, sys\n"
+        "def send(event, args):\n"
+        "    if event == 'os.scandir' and 'Uploading' in said:\n"
+        "        [signal.raise_signal(getattr(signal, name)) for name in {names}]\n"
+        "def note(text):\n"
+        "    said.append(text.split()[0]); print(text)\n"
+        "from pathlib import Path\n"
+        "from tokenrig.record.bucket import Bucket\n"
+        "from tokenrig.runner.storage import deliver\n"
+        "said = []; sys.addaudithook(send)\n"
+        "sys.exit(deliver(Path({folder!r}), Bucket.at('s3://results/signalled'), note))"
+    )
+    stopped = site.python(source.format(names=["SIGTERM", "SIGINT"], folder=str(first)), code=143)
+    assert "it was interrupted" in stopped
+    assert "Uploaded to" in site.python(source.format(names=["SIGTERM"], folder=str(first)), code=143)
 
 
 def test_another_runs_upload_is_never_replaced(site, first):

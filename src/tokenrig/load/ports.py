@@ -40,8 +40,11 @@ def check_local(sources: Sequence[str]) -> None:
             ) from None
 
 
-def check_ports(stages: Sequence[Stage], routes: Sequence[Route], machines: int = 1) -> None:
-    """Refuse a closed loop that cannot connect. What an open loop needs depends on how fast the server is."""
+def check_ports(stages: Sequence[Stage], routes: Sequence[Route], nodes: int) -> None:
+    """Refuse a closed loop that cannot connect. What an open loop needs depends on how fast the server is.
+
+    `nodes` counts a cluster's machines, which are taken to have as many ports as this one. It is 0 for a local run.
+    """
     try:
         lowest, highest = map(int, _PORT_RANGE.read_text().split())
     except (OSError, ValueError):
@@ -53,12 +56,14 @@ def check_ports(stages: Sequence[Stage], routes: Sequence[Route], machines: int 
     )
     # Behind a proxy, several servers are one destination.
     sharing = max(Counter(route.address for route in routes).values())
-    needed = math.ceil(streams * sharing / len(routes) / machines)
+    needed = math.ceil(streams * sharing / len(routes) / (nodes or 1))
     ports, addresses = highest - lowest + 1, len(routes[0].source_addresses) or 1
     if needed > ports * addresses:
         have = "one source address has" if addresses == 1 else f"{addresses} source addresses have"
+        times = math.ceil(needed / ports)
+        more = "add nodes to the cluster" if nodes else f"give {times} addresses with --source-address"
         raise TokenrigError(
-            f"a concurrency of {streams:,} needs {needed:,} connections to one destination, but {have} "
-            f"{ports * addresses:,} ports; give {math.ceil(needed / ports)} addresses with --source-address, "
+            f"a concurrency of {streams:,} needs {needed:,} connections {'from each node ' if nodes else ''}"
+            f"to one destination, but {have} {ports * addresses:,} ports; {more}, "
             "widen net.ipv4.ip_local_port_range, or lower --concurrency"
         )

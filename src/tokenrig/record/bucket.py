@@ -23,6 +23,9 @@ _ENDPOINT_NAMES = {"s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOI
 _KEY_NAMES = {"s3": "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY", "gs": "GOOGLE_APPLICATION_CREDENTIALS"}
 _S3_HEADER_NAMES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_REGION")
 _S3_IDENTITIES = ("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_CREDENTIALS", "AWS_SKIP_SIGNATURE")
+_NO_CREDENTIALS = re.compile(
+    r"/latest/api/token\b|computeMetadata|[Tt]oken request|AssumeRole|Missing ?(AccessKey|SecretAcc)"
+)
 VIRTUAL_HOSTS = "AWS_VIRTUAL_HOSTED_STYLE_REQUEST"
 
 
@@ -183,15 +186,18 @@ class Bucket:
             raise TokenrigError(f"{self.url}: {self._cause(error)}") from None
 
     def _cause(self, error: Exception) -> str:
-        """In our own words, because servers echo keys and tokens in theirs."""
-        text, keys = str(error).replace(self.prefix or "\0", ""), _KEY_NAMES[self.scheme]
+        """In our own words, because servers echo keys and tokens in theirs.
+
+        The error quotes the bucket and the prefix, so each pattern is too particular to be met in a name.
+        """
+        text, keys = str(error), _KEY_NAMES[self.scheme]
         status = found[1] if (found := re.search(r"status code:? (\d{3})", text)) else ""
         code = f" ({found[1]})" if (found := re.search(r"<Code>([A-Z][a-z][A-Za-z]{1,40})</Code>", text)) else ""
-        if re.search(r"api/token|computeMetadata|[Tt]oken request|AssumeRole|Missing(AccessKey|SecretAccess)", text):
+        if _NO_CREDENTIALS.search(text):
             return f"no credentials could be obtained; set {keys}"
-        if re.search(r"Redirect|redirect|AuthorizationHeaderMalformed", text):
+        if "Received redirect without" in text or re.search(r"Redirect|AuthorizationHeaderMalformed", code):
             return "the bucket is in another region; set AWS_REGION"
-        if "NoSuchBucket" in text or (status == "404" and "NoSuchKey" not in text):
+        if "NoSuchBucket" in code or (status == "404" and "NoSuchKey" not in code):
             return f"there is no bucket {self.name}; make it first, or correct the name"
         if isinstance(error, FileNotFoundError):
             return "there is no such object; upload the run again"

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -22,10 +21,11 @@ from tokenrig.record.model import FORMAT
 from tokenrig.record.progress import View
 from tokenrig.record.reader import StoredRun
 from tokenrig.record.writer import RunWriter
+from tokenrig.report.page import PAGE, write_page
 from tokenrig.runner.compare_rounds import LOOKS, LiveSide, Rounds, side_plan
-from tokenrig.runner.finish import NotSaved, finish_run, read_run
+from tokenrig.runner.finish import read_run
 from tokenrig.runner.result import Run
-from tokenrig.runner.run import run_plan
+from tokenrig.runner.run import finished, run_plan
 from tokenrig.runner.signals import catch_signals
 
 TOLERANCE = 0.05
@@ -48,8 +48,6 @@ class Comparison:
         return found
 
     def write_page(self, path: Path) -> None:
-        from tokenrig.report.page import write_page
-
         write_page(path, [(label, StoredRun(run.path), run.summary) for label, run in self.runs()], self.summary)
 
 
@@ -80,7 +78,7 @@ def compare_plans(
                     shutil.rmtree(folder / side.name, ignore_errors=True)
             raise
         if end := signals.reason():
-            played.cut_short = 128 + signal.Signals[end.reason], f"Interrupted by {end.reason}; there is no verdict."
+            played.cut_short = signals.exit_code(), f"Interrupted by {end.reason}; there is no verdict."
         label_a, label_b = labels or (_label(a), _label(b))
         summary = summarize_comparison(
             _finished(live_a, label_a),
@@ -152,13 +150,7 @@ def _label(plan: Plan) -> str:
 
 
 def _finished(side: LiveSide, label: str) -> Side:
-    runs = []
-    for session in side.sessions:
-        try:
-            runs.append(finish_run(session.writer.path, session.summaries))
-        except NotSaved as error:
-            side.view.note(str(error))
-            runs.append(error.run)
+    runs = [finished(session, side.view) for session in side.sessions]
     return _side(label, runs, side.folder, side.samples)
 
 
@@ -181,7 +173,7 @@ def _new_folder(out: str | None) -> Iterator[Path]:
 def _saved(comparison: Comparison, view: View) -> Comparison:
     try:
         StoredRun(comparison.path).write_summary(comparison.summary)
-        comparison.write_page(comparison.path / "report.html")
+        comparison.write_page(comparison.path / PAGE)
     except OSError as error:
         view.note(f"Could not finish the files in {comparison.path} ({error.strerror or error}).")
         verdict = comparison.summary["verdict"]

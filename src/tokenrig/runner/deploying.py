@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tokenrig.deploy.supervisor import LOGS, DeploymentFailed, Notify, Running, deployed
+from tokenrig.load.cluster.crew import check_cluster
 from tokenrig.load.preflight import Inspection, inspect_server
 from tokenrig.load.preflight.endpoint import environment_key
 from tokenrig.load.preflight.models import workload_models
@@ -15,27 +16,20 @@ from tokenrig.plan.schema import Plan
 from tokenrig.plan.secrets import secrets_of
 from tokenrig.record import files
 from tokenrig.record.writer import RunWriter
-from tokenrig.runner.sources import open_workload
-from tokenrig.workload.text import make_writer
-from tokenrig.workload.tokenizer import FILE, load_tokenizer
+from tokenrig.runner.sources import open_workload_offline
+from tokenrig.workload.tokenizer import FILE
 
 # The engines whose `model` is a hub name or a folder in the hub's layout.
 _HUB_ENGINES = ("vllm", "sglang", "trtllm")
 
 
 def rehearse(plan: Plan, workers: int) -> None:
-    """Find what is wrong with the tokenizer or the data now, rather than after a start that takes minutes."""
-    name = plan.workload.tokenizer
-    tokenizer = load_tokenizer(name, trust_remote_code=plan.workload.trust_remote_code) if name else None
-    with open_workload(
-        plan,
-        tokenizer,
-        make_writer(tokenizer, plan.salt or ""),
-        added_tokens=tokenizer.special_tokens if tokenizer else 0,
-        context_length=plan.target.context_length,
-        notify=lambda _: None,
-    ) as workload:
-        check_file_limit(workload.stages, workers)
+    """Find what is wrong with the cluster, the tokenizer or the data now, not after a start that takes minutes."""
+    if plan.load.ray:
+        check_cluster(plan.load.ray)
+    with open_workload_offline(plan, lambda _: None) as workload:
+        if not plan.load.ray:  # the nodes have limits of their own
+            check_file_limit(workload.stages, workers)
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """`tokenrig workload`: what a plan would send, with no server."""
 
-import secrets
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -19,14 +18,12 @@ from tokenrig.plan.load import Stage
 from tokenrig.plan.schema import Plan
 from tokenrig.plan.secrets import scrub, secrets_of
 from tokenrig.record.model import Finding
-from tokenrig.runner.sources import OpenWorkload, open_workload
+from tokenrig.runner.sources import OpenWorkload, open_workload_offline
 from tokenrig.wire.apis import APIS
 from tokenrig.workload.conversation import Conversation
 from tokenrig.workload.render import Answer
 from tokenrig.workload.reuse import Reuse
 from tokenrig.workload.schedule import make_schedule
-from tokenrig.workload.text import make_writer
-from tokenrig.workload.tokenizer import load_tokenizer
 
 SAMPLE = 1000
 MOST_REQUESTS = 10_000_000
@@ -40,16 +37,7 @@ class _Planned(NamedTuple):
 
 
 def describe_workload(plan: Plan, dump: Path | None, notify: Callable[[str], None]) -> dict[str, Any]:
-    name, trusted = plan.workload.tokenizer, plan.workload.trust_remote_code
-    tokenizer = load_tokenizer(name, trust_remote_code=trusted) if name else None
-    with open_workload(
-        plan,
-        tokenizer,
-        make_writer(tokenizer, plan.salt or secrets.token_hex(4)),
-        added_tokens=tokenizer.special_tokens if tokenizer else 0,
-        context_length=plan.target.context_length,
-        notify=notify,
-    ) as workload:
+    with open_workload_offline(plan, notify) as workload:
         try:
             with dump.open("xb") if dump else nullcontext() as file:
                 return _describe(plan, workload, file)

@@ -14,12 +14,7 @@ def run_plan(plan: Plan, view: View) -> Run:
         view.note("The plan's search section is for `tokenrig search`, and is not used here.")
     with catch_signals(view.note) as signals:
         with open_session(plan, view, signals) as session:
-            stages = session.stages
-            session.warm_up(stages[0])
-            for stage in stages[:-1]:
-                session.measure(stage)
-                session.rest(stage.pause)
-            session.measure(stages[-1])
+            session.measure_all(session.stages)
         return finished(session, view)
 
 

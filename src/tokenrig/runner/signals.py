@@ -16,12 +16,18 @@ class Signals:
 
     def __init__(self) -> None:
         self.saving = False
+        self.had_ctrl_c = False  # also when another signal came first
         self._received: signal.Signals | None = None
 
     def reason(self) -> RunEnd | None:
         return RunEnd(cast(EndReason, self._received.name)) if self._received else None
 
+    def exit_code(self) -> int:
+        """0 until a signal has come."""
+        return 128 + self._received if self._received else 0
+
     def handle(self, number: int, _frame: object) -> None:
+        self.had_ctrl_c |= number == signal.SIGINT
         self._received = self._received or signal.Signals(number)
         if not self.saving:
             raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

@@ -1,20 +1,24 @@
 """From a plan to its source of conversations, and to the stages that send them."""
 
+import secrets
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from tokenrig.errors import TokenrigError
+from tokenrig.load.preflight import Inspection
 from tokenrig.plan.load import Stage
 from tokenrig.plan.schema import Plan
 from tokenrig.record.model import Finding
 from tokenrig.workload.context import Context
 from tokenrig.workload.conversation import Source
 from tokenrig.workload.sources import choose_writer, make_source
-from tokenrig.workload.text import Writer
-from tokenrig.workload.tokenizer import Tokenizer
+from tokenrig.workload.text import Writer, make_writer
+from tokenrig.workload.tokenizer import Tokenizer, load_tokenizer
+
+Notify = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -25,15 +29,28 @@ class OpenWorkload:
     findings: list[Finding]
 
 
+def open_workload_for(plan: Plan, server: Inspection, notify: Notify) -> AbstractContextManager[OpenWorkload]:
+    """Sized by what the checks learned of the server."""
+    return _open(plan, server.tokenizer, server.writer, server.added_tokens, server.room, notify)
+
+
+def open_workload_offline(plan: Plan, notify: Notify) -> AbstractContextManager[OpenWorkload]:
+    """Sized by the plan alone."""
+    name = plan.workload.tokenizer
+    tokenizer = load_tokenizer(name, trust_remote_code=plan.workload.trust_remote_code) if name else None
+    writer = make_writer(tokenizer, plan.salt or secrets.token_hex(4))
+    added_tokens = tokenizer.special_tokens if tokenizer else 0
+    return _open(plan, tokenizer, writer, added_tokens, plan.target.context_length, notify)
+
+
 @contextmanager
-def open_workload(
+def _open(
     plan: Plan,
     tokenizer: Tokenizer | None,
     writer: Writer,
-    *,
     added_tokens: int,
     context_length: int | None,
-    notify: Callable[[str], None],
+    notify: Notify,
 ) -> Iterator[OpenWorkload]:
     writer = choose_writer(plan.workload, tokenizer, writer)
     with tempfile.TemporaryDirectory(prefix="tokenrig-") as scratch:

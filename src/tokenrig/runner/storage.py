@@ -1,7 +1,6 @@
 """`--out s3://...`: checking the bucket before the load, and uploading the local folder after it."""
 
 import shlex
-import signal
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -11,7 +10,6 @@ from tokenrig.errors import TokenrigError
 from tokenrig.plan.schema import Plan
 from tokenrig.record import remote
 from tokenrig.record.bucket import Bucket, is_bucket_url
-from tokenrig.record.model import RunEnd
 from tokenrig.record.progress import View
 from tokenrig.runner.result import Run
 from tokenrig.runner.signals import catch_signals
@@ -40,7 +38,7 @@ def deliver(folder: Path, bucket: Bucket, note: Note, beside: dict[Path, tuple[B
         signals.saving = True
 
         def should_stop() -> bool:
-            return signals.reason() == RunEnd("SIGINT")
+            return signals.had_ctrl_c
 
         note(f"Uploading to {bucket.url}; the local copy is {folder}")
         try:
@@ -54,7 +52,7 @@ def deliver(folder: Path, bucket: Bucket, note: Note, beside: dict[Path, tuple[B
         else:
             note(f"Uploaded to {bucket.url}")
             code = 0
-        return 128 + signal.Signals[end.reason] if (end := signals.reason()) else code
+        return signals.exit_code() or code
 
 
 def worst(measured: int, delivered: int) -> int:

@@ -2,7 +2,6 @@
 
 import contextlib
 import secrets
-import signal
 from collections.abc import Callable
 from pathlib import Path
 
@@ -35,11 +34,11 @@ def keep_up(plan: Plan, notify: Notify, on_ready: Callable[[Running], None]) -> 
         inspect_deployment(plan, running, secrets.token_hex(4), notify)
         signals.saving = True
         on_ready(running)
-        while not (end := signals.reason()):
+        while not signals.reason():
             if crash := running.crash(0.1):
                 return 1, crash
         notify("Stopping.")
-        return 128 + signal.Signals[end.reason], None
+        return signals.exit_code(), None
 
 
 def _deployment_of(plan: Plan) -> Deployment:

@@ -36,7 +36,7 @@ def _from_here(route: Route, is_remote: bool) -> Route:
     with contextlib.suppress(OSError):  # find_address explains a name that does not resolve
         if is_remote and any(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(host, port)):
             raise TokenrigError(f"{host} is a loopback address there; give the server one that every node can reach")
-    family, address = find_address(route.url, route.proxy, route.source_addresses)
+    family, address = find_address(route.url, route.proxy)
     return replace(route, family=family, address=address)
 
 
