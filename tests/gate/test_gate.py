@@ -19,7 +19,7 @@ from tokenrig.gate.cases import load_cases
 from tokenrig.gate.history import History
 from tokenrig.gate.options import Options
 from tokenrig.gate.run import run_gate
-from tokenrig.gate.trial import MOST_INVALID_RUNS
+from tokenrig.gate.stage_trial import MOST_INVALID_RUNS
 from tokenrig.record.model import Finding
 from tokenrig.record.progress import SilentView
 
@@ -43,7 +43,7 @@ def gate(tmp_path, monkeypatch):
 
     def gate(suite, **flags):
         options = Options(**{"out": tmp_path / f"out{next(numbers)}", "history": tmp_path / "h.db", **flags})
-        return run_gate(load_cases(suite, options), options, SilentView())
+        return run_gate(load_cases([suite], options), options, SilentView())
 
     return gate
 
@@ -158,7 +158,8 @@ def test_against_a_baseline_with_waivers(gate, tmp_path, start_sim):
     result = gate(suite, history=None, against=tmp_path / "base.json", waives=[tmp_path / "waives.txt"])
     assert [case.outcome for case in result.cases] == ["regressed", "skipped", "xfailed"]
     assert {each.metric: each.verdict for each in result.cases[0].metrics}["tpot.p50"] == "regressed"
-    assert [note.kind for note in result.waivers] == ["stale"]
+    assert result.cases[0].reason.startswith("tpot.p50 +")
+    assert [note.kind for note in result.waiver_notes] == ["stale"]
     assert all(Path(case.runs[-1]).name == "b" for case in result.cases[::2])
 
 

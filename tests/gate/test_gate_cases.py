@@ -2,16 +2,19 @@
 
 import json
 import os
+import signal
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from support.real import corpus
 
 from tokenrig.cli.main import _exit_code
 from tokenrig.gate.cases import chosen, load_cases
 from tokenrig.gate.changes import server_changes
 from tokenrig.gate.identity import stage_keys
 from tokenrig.gate.options import Options
-from tokenrig.gate.results import CaseResult, ServerChange
+from tokenrig.gate.results import CaseResult, MetricResult, ServerChange
 from tokenrig.gate.verdict import verdict_of
 
 SIM = {"deployment": {"engine": "sim"}}
@@ -19,7 +22,7 @@ SIM = {"deployment": {"engine": "sim"}}
 
 def cases_of(folder, cases, **flags):
     (folder / "suite.json").write_text(json.dumps({"cases": cases}))
-    return load_cases(folder / "suite.json", Options(**flags))
+    return load_cases([folder / "suite.json"], Options(**flags))
 
 
 @pytest.mark.parametrize(
@@ -44,7 +47,9 @@ def cases_of(folder, cases, **flags):
         (SIM, "--shard 3/2", "--shard"),
         (SIM, "--scale nan", "--scale"),
         (SIM, "--mode e2e", "--mode"),
+        (SIM, "--models-root /models", "--models-root"),
         (SIM, "--resume", "--out"),
+        (SIM | {"workload": {"tokenizer": "./absent/tokenizer.json"}}, "", "--tokenizer is workload.tokenizer"),
     ],
 )
 def test_bad_input_is_refused_before_anything_starts(tmp_path, monkeypatch, capsys, last_case, flags, words):
@@ -106,12 +111,31 @@ def test_a_series_follows_the_data_and_not_its_place(tmp_path):
 
 def test_only_server_metrics_that_left_their_range_are_shown():
     before = [{"waiting": 0, "hits": share, "running": 4} for share in (0.2, 0.5, 0.8)]
-    assert server_changes(before, {"waiting": 2, "hits": 0.7, "running": 4.01}) == [ServerChange("waiting", 0, 2)]
+    now, load = {"waiting": 2, "hits": 0.7, "running": 4.01}, {"rate": 4}
+    assert server_changes(load, before, now) == [ServerChange(load, "waiting", 0, 2)]
 
 
 def test_exit_order():
     outcomes = [("skipped", []), ("no_baseline", ["run"]), ("regressed", ["run"]), ("failed", [])]
     cases = [CaseResult(name="a", outcome=outcome, runs=runs) for outcome, runs in outcomes]
-    assert [verdict_of(cases[:n], None, None).exit_code for n in (1, 2, 3, 4)] == [0, 3, 1, 2]
-    assert verdict_of(cases, 15, None).exit_code == 143
-    assert verdict_of(cases[:1], None, "The history is full.").exit_code == 3
+    out = Path("runs/g")
+    assert [verdict_of(cases[:n], out, None, "").exit_code for n in (1, 2, 3, 4)] == [0, 3, 1, 2]
+    interrupted = verdict_of(cases, out, signal.SIGTERM, "")
+    assert (interrupted.exit_code, "add --out runs/g --resume" in interrupted.text) == (143, True)
+    assert verdict_of(cases[:1], out, None, "The history is full.").exit_code == 3
+
+
+def test_the_last_line_of_a_gate_that_passed_tells_of_drift():
+    metric = MetricResult(load={"concurrency": 1}, metric="ttft.p50", verdict="pass", drift=0.1)
+    verdict = verdict_of([CaseResult(name="a", outcome="pass", metrics=[metric])], Path(), None, "")
+    assert (verdict.exit_code, verdict.text) == (0, "The gate passed: 1 passed. 1 drifted from the accepted baseline.")
+
+
+def test_a_perf_sanity_file_takes_its_choices_and_may_be_the_baseline(tmp_path):
+    file = corpus("trtllm/perf-sanity/aggregated/host_perf_llama8b.yaml")
+    (tmp_path / "llama").mkdir()
+    choices = {"model_map": ["llama_v3.1_8b_instruct=llama"], "models_root": str(tmp_path)}
+    cases = load_cases([file], Options(against=file, overrides={"deployment.options.max_batch_size": 3}, **choices))
+    for case in cases:
+        assert case.plan.deployment.model == case.baseline.deployment.model == str(tmp_path / "llama")
+        assert case.plan.deployment.options["max_batch_size"] == 3 != case.baseline.deployment.options["max_batch_size"]

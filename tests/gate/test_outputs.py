@@ -18,6 +18,7 @@ from tokenrig.gate.results import (
     Outcome,
     ServerChange,
     Verdict,
+    Waiver,
     WaiverNote,
 )
 from tokenrig.report.text import columns
@@ -39,7 +40,7 @@ UNKNOWN = MetricResult(load={"rate": 1234.56, "concurrency": 4096}, metric="outp
 def gate(*cases, text="verdict", code=1, simulated=True):
     notes = [WaiverNote("stale", text, text)]
     return GateResult(
-        suite=text, commit=text, simulated=simulated, cases=list(cases), waivers=notes, verdict=Verdict(code, text)
+        suite=text, commit=text, simulated=simulated, cases=list(cases), waiver_notes=notes, verdict=Verdict(code, text)
     )
 
 
@@ -50,10 +51,10 @@ def regressed(text="slots"):
         outcome="regressed",
         reason=text,
         runs=[text],
-        waiver=text,
+        waiver=Waiver("xfail", text, text),
         metrics=[UNKNOWN, SLOWER],
         option_changes=[OptionChange(text, 4, None), OptionChange("o", text, [text])],
-        server_changes=[ServerChange(text, 0, 3.5)],
+        server_changes=[ServerChange(SLOWER.load, text, 0, 3.5)],
     )
 
 
@@ -73,9 +74,9 @@ def test_every_output_tells_the_whole_story(render):
         "ttft.p50 50.0 ms 56.0 ms +12.0% 0.40% 3 regressed",
         "- - - - 0 no baseline",
         "Option changed: slots: 4 -> (not set)",
-        "Moved in the server: slots: 0 -> 3.5",
+        "Moved in the server: slots at concurrency 8: 0 -> 3.5",
         "Drift: ttft.p50 at concurrency 8 is +7.0%",
-        "Waiver: slots",
+        "Waiver (slots): slots",
         "Stale waiver",
     ):
         assert part in text
@@ -105,7 +106,7 @@ def test_markdown_is_bounded_and_keeps_the_worst():
     text = markdown(gate(*passes, regressed(), CaseResult(name="broken", outcome="failed")))
     assert len(text.encode()) <= MAX_BYTES
     assert re.findall(r"(?m)^### (\w+): ", text)[:3] == ["FAILED", "REGRESSED", "PASS"]
-    assert int(re.search(r"Left out .*: (\d+) cases", text)[1]) + text.count("### PASS") == 999
+    assert int(re.search(r"Left out .*: (\d+) passed", text)[1]) + text.count("### PASS") == 999
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=60)

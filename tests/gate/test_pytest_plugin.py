@@ -20,6 +20,7 @@ cases:
   known: {checks: ["ttft.p50 < 0.001ms"]}
   waived:
   marked:
+  unrun:
   unwanted:
 """
 CONFTEST = """
@@ -28,6 +29,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.name == "marked":
             item.add_marker(pytest.mark.skipif(True, reason="by a mark"))
+        if item.name == "unrun":
+            item.add_marker(pytest.mark.xfail("1 + 1 == 2", run=False))
 """
 # Stands in for the gate, to give every outcome whatever the machine's load.
 OUTCOMES = """
@@ -86,10 +89,11 @@ def test_cases_are_tests_that_share_a_deployment(run, tmp_path):
         "known": "pytest.xfail",
         "waived": "pytest.skip",
         "marked": "pytest.skip",
+        "unrun": "pytest.xfail",
     }
     gate = json.loads((tmp_path / "out/gate.json").read_text())
     assert [case["name"] for case in gate["cases"]] == ["sound", "known", "waived"]
-    assert [note["text"].split()[0] for note in gate["waivers"]] == ["gone"]
+    assert [note["text"].split()[0] for note in gate["waiver_notes"]] == ["gone"]
     # A case that a busy machine spoiled does not pass its server on.
     assert len(list((tmp_path / "out/deployments").iterdir())) == 1 + (gate["cases"][0]["outcome"] != "no_baseline")
     assert "SIMULATED" in output

@@ -9,11 +9,14 @@ import click
 
 from tokenrig.cli.flags import FLAGS
 from tokenrig.cli.output import show, show_error
+from tokenrig.cli.suites import keys_for_flags
 from tokenrig.errors import TokenrigError
 
 if TYPE_CHECKING:
     from tokenrig.gate.cases import Case
     from tokenrig.gate.options import Options
+    from tokenrig.record.model import Finding
+    from tokenrig.record.progress import View
 
 _SET = next(flag for group in FLAGS.values() for flag in group if flag.name == "--set")
 
@@ -43,9 +46,14 @@ def _shard(text: str) -> tuple[int, int]:
 @click.option("--list", "listing", is_flag=True, help="Print the cases that would run, and start nothing.")
 @click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Set a key in every case.")
 @click.option(
-    "--mode", "modes", multiple=True, type=click.Choice(["e2e", "ctx_only", "gen_only"]), help="Default: all."
+    "--mode",
+    "modes",
+    multiple=True,
+    type=click.Choice(["e2e", "ctx_only", "gen_only"]),
+    help="Of a perf-sanity file. Default: all.",
 )
 @click.option("--model-map", multiple=True, metavar="ALIAS=PATH|FILE", help="Where a perf-sanity file's models are.")
+@click.option("--models-root", metavar="DIR", help="Where its relative paths start. Default: LLM_MODELS_ROOT.")
 @click.option("--ray", metavar="ADDRESS", help="Send the load from this Ray cluster: auto, or HOST:PORT.")
 @click.option("--sim", is_flag=True, help="Put the simulator in place of every case's server.")
 @click.option("--scale", type=float, default=1.0, metavar="F", help="Multiply lengths, concurrency and requests by F.")
@@ -68,6 +76,15 @@ def command(suites: tuple[Path, ...], listing: bool, settings: tuple[str, ...], 
     Exit codes: 0 passed, or seeding the history; 1 a case failed or regressed; 2 bad input, or a server did not
     start; 3 no baseline, or inconclusive; 130 or 143 interrupted.
     """
+    try:
+        _gate(suites, listing, settings, quiet, flags)
+    except TokenrigError as error:
+        raise TokenrigError(f"{error}\n{_keys_for_flags(str(error))}".strip()) from None
+
+
+def _gate(
+    suites: tuple[Path, ...], listing: bool, settings: tuple[str, ...], quiet: bool, flags: dict[str, Any]
+) -> None:
     from tokenrig.gate.cases import load_cases
     from tokenrig.gate.folder import new_folder_name
     from tokenrig.gate.options import Options
@@ -96,13 +113,17 @@ def command(suites: tuple[Path, ...], listing: bool, settings: tuple[str, ...], 
     _check_outputs(outputs, suites, options)
     bucket = checked_bucket(out)
 
-    from tokenrig.gate import render
+    from tokenrig.gate.render.junit import junit
+    from tokenrig.gate.render.markdown import markdown
+    from tokenrig.gate.render.terminal import terminal_report
     from tokenrig.gate.run import as_json, run_gate
 
     with live_view(quiet) as view:
-        result = run_gate(cases, options, view)
+        result = run_gate(cases, options, _WarnsOnce(view))
+        if keys := _keys_for_flags(" ".join(case.reason for case in result.cases if not case.runs)):
+            view.note(keys)
     code = result.verdict.exit_code
-    writers = {"junit": render.junit, "markdown": lambda gate: render.markdown(gate).encode(), "json": as_json}
+    writers = {"junit": junit, "markdown": lambda gate: markdown(gate).encode(), "json": as_json}
     for name, path in outputs.items():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -112,8 +133,28 @@ def command(suites: tuple[Path, ...], listing: bool, settings: tuple[str, ...], 
             code = code or 3
     if bucket:
         code = worst(code, deliver(flags["out"], bucket, NotesView().note))
-    show(render.terminal_report(result))
+    show(terminal_report(result))
     raise click.exceptions.Exit(code)
+
+
+class _WarnsOnce:
+    """A view for many runs, most of which find what the one before found."""
+
+    def __init__(self, view: "View") -> None:
+        self.note, self.progress, self.stage_done = view.note, view.progress, view.stage_done
+        self._view = view
+        self._seen: set[str] = set()
+
+    def finding(self, finding: "Finding") -> None:
+        if finding.seen not in self._seen:
+            self._seen.add(finding.seen)
+            self._view.finding(finding)
+            if keys := _keys_for_flags(finding.advice):
+                self.note(keys)
+
+
+def _keys_for_flags(message: str) -> str:
+    return keys_for_flags(message, [name for parameter in command.params for name in parameter.opts])
 
 
 def _list(cases: list["Case"], options: "Options") -> None:
@@ -137,5 +178,3 @@ def _check_outputs(outputs: dict[str, Path], suites: tuple[Path, ...], options: 
         nearest = next(each for each in (path, *path.absolute().parents) if os.path.exists(each))
         if os.path.isdir(nearest) == (nearest is path) or not os.access(nearest, os.W_OK):
             raise TokenrigError(f"--{name}: cannot write a file at {path}; give another")
-    if options.history and options.out and options.history.resolve().is_relative_to(options.out.resolve()):
-        raise TokenrigError("--history: must outlast one gate's folder; give a file outside --out")

@@ -1,11 +1,20 @@
 """Commands that take a suite, a plan or another tool's config."""
 
 import os
+import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from tokenrig.cli.flags import Flag, PlanCommand, overrides_from_flags
+from tokenrig.cli.flags import FLAGS, Flag, PlanCommand, overrides_from_flags
 from tokenrig.cli.foreign import choice_options, format_of, given_choices
+
+
+def keys_for_flags(message: str, own_flags: Collection[str]) -> str:
+    """Advice from a run names the flags of `tokenrig run`. This gives the key of each one that a command lacks."""
+    named = set(re.findall(r"--[a-z][a-z-]*", message)).difference(own_flags)
+    keys = [f"{flag.name} is {flag.key}" for group in FLAGS.values() for flag in group if flag.name in named]
+    return f"In a suite, {', '.join(keys)}." if keys else ""
 
 
 class SuiteCommand(PlanCommand):

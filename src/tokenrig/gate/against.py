@@ -2,19 +2,22 @@
 
 import signal
 from pathlib import Path
-from typing import Any
 
+from tokenrig.analysis.comparison_setup import caveats
+from tokenrig.analysis.distribution import Figures
 from tokenrig.analysis.verdict import FAILED, NO_ANSWER
 from tokenrig.errors import TokenrigError
 from tokenrig.gate import changes
-from tokenrig.gate.cases import Case
+from tokenrig.gate.cases import Case, spelled
 from tokenrig.gate.folder import next_free
-from tokenrig.gate.hard_rules import broken_rule, is_sound, load_text
+from tokenrig.gate.hard_rules import broken_rule, is_sound
 from tokenrig.gate.results import CaseResult, MetricResult, MetricVerdict
 from tokenrig.record.progress import View
 from tokenrig.runner.compare import compare_plans
+from tokenrig.runner.compare_rounds import LOOKS
 from tokenrig.runner.result import Run
 
+_SIDES = "(A is the baseline, B the candidate.)"
 _VERDICTS: dict[str, MetricVerdict] = {
     "same": "pass",
     "better": "improved",
@@ -25,12 +28,12 @@ _VERDICTS: dict[str, MetricVerdict] = {
 
 def judge_against(case: Case, folder: Path, view: View) -> CaseResult:
     assert case.baseline
-    result = CaseResult(name=case.name, test_id=case.test_id, outcome="failed")
+    result = case.result("failed")
     out, labels = str(next_free(folder)), ("baseline", "candidate")
     try:
         compared = compare_plans(case.baseline, case.plan, view, tolerance=case.tolerance, out=out, labels=labels)
     except TokenrigError as error:
-        result.reason = f"{error} (A is the baseline, B the candidate)"
+        result.reason = f"{error} {_SIDES}"
         return result
     except (KeyboardInterrupt, SystemExit) as stop:  # the comparison took the signal; the gate must stop too
         signal.raise_signal(int(stop.code or 0) - 128 if isinstance(stop, SystemExit) else signal.SIGINT)
@@ -41,7 +44,7 @@ def judge_against(case: Case, folder: Path, view: View) -> CaseResult:
     runs = compared.runs()
     old, new = ([run for label, run in runs if label.startswith(side)] for side in "AB")
     result.runs = [str(run.path) for run in (*old, *new)]  # the last one is shown to the user
-    result.reason = f"{verdict['text']} (A is the baseline, B the candidate.)"
+    result.reason = f"{verdict['text']} {_SIDES}"
     if broken := next(filter(None, (broken_rule(case, run.summary) for run in new)), None):
         result.reason = broken
         return result
@@ -49,30 +52,37 @@ def judge_against(case: Case, folder: Path, view: View) -> CaseResult:
         result.outcome = "inconclusive" if verdict["exit_code"] == NO_ANSWER else _VERDICTS[found["verdict"]]
     if result.outcome == "inconclusive" and not all(run.summary["complete"] for _, run in runs):
         return result  # the client broke down, so no metric was judged
-    if old and new:
-        result.option_changes = changes.option_changes(
-            *(changes.server_options(side[0].manifest) for side in (old, new))
-        )
-    for load in found["loads"]:
-        metrics = [_metric(load["load"], metric, found["rounds"]) for metric in load["metrics"]]
-        result.metrics += metrics
-        if any(metric.verdict == "regressed" for metric in metrics):
-            before = [changes.server_metrics([stage]) for stage in _stages(old, load["load"])]
-            where = f" at {load_text(load['load'])}" if found["loads"][1:] else ""
-            result.server_changes += changes.server_changes(
-                before, changes.server_metrics(_stages(new, load["load"])), where
-            )
+    _add_metrics(result, found, old, new)
+    # Where the metrics did not decide, as when the rounds were cut short, the comparison's own words stay.
+    has_metrics = any(each.verdict == result.outcome and each.change is not None for each in result.metrics)
+    if has_metrics and (result.outcome != "inconclusive" or found["rounds"] == LOOKS[-1]):
+        result.reason = changes.reason_of(result.outcome, result.metrics)
+        if differing := caveats(found["setup"]):
+            result.reason = f"{result.reason} The servers differ in their {' and '.join(differing)}.".strip()
     return result
 
 
-def _stages(runs: list[Run], load: dict[str, Any]) -> list[dict[str, Any]]:
+def _add_metrics(result: CaseResult, found: Figures, old: list[Run], new: list[Run]) -> None:
+    if old and new:
+        options = (changes.server_options(side[0].manifest) for side in (old, new))
+        result.option_changes = changes.option_changes(*options)
+    for part in found["loads"]:
+        load = part["load"]
+        metrics = [_metric(load, metric, found["rounds"]) for metric in part["metrics"]]
+        result.metrics += metrics
+        if any(metric.verdict == "regressed" for metric in metrics):
+            before = [changes.server_metrics([stage]) for stage in _stages(old, load)]
+            result.server_changes += changes.server_changes(load, before, changes.server_metrics(_stages(new, load)))
+
+
+def _stages(runs: list[Run], load: Figures) -> list[Figures]:
     return [stage for run in runs for stage in run.summary["stages"] if stage["load"] == load and is_sound(stage)]
 
 
-def _metric(load: dict[str, Any], metric: dict[str, Any], rounds: int) -> MetricResult:
+def _metric(load: Figures, metric: Figures, rounds: int) -> MetricResult:
     return MetricResult(
         load=load,
-        metric=metric["metric"].replace("_ms.", "."),
+        metric=spelled(metric["metric"]),
         verdict=_VERDICTS[metric["verdict"]],
         baseline=metric["a"],
         value=metric["b"],

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,10 @@ from pydantic import ValidationError
 from tokenrig.compat.trtllm import convert, document
 from tokenrig.errors import TokenrigError
 from tokenrig.gate.options import Options
+from tokenrig.gate.patterns import matches_any
+from tokenrig.gate.results import CaseResult, Outcome
 from tokenrig.gate.rule import DEFAULT_MAX_RUNS, DEFAULT_TOLERANCE, Metric, metric_named
-from tokenrig.gate.stand_in import scale_down, simulate
+from tokenrig.gate.stand_in import OF_THE_SERVER, scale_down, simulate
 from tokenrig.plan import suite as suites
 from tokenrig.plan.explain import dotted, explain
 from tokenrig.plan.gate import GateSection
@@ -25,8 +26,6 @@ from tokenrig.plan.read import read_plan
 from tokenrig.plan.schema import Plan
 
 Note = Callable[[str], None]
-
-_OF_THE_SERVER = {"url", "urls", "balance", "source_addresses", "model", "api_key", "headers", "proxy", "tls"}
 
 
 @dataclass(frozen=True)
@@ -50,47 +49,31 @@ class Case:
     def test_id(self) -> str | None:
         return next((each for each in self.test_ids if "::" in each), None)
 
-
-class Problems:
-    """Gathers every mistake, so that one attempt shows them all."""
-
-    def __init__(self) -> None:
-        self._cases: dict[str, list[str]] = {}
-
-    def add(self, name: str, error: TokenrigError) -> None:
-        for line in str(error).splitlines():
-            self._cases.setdefault(line, []).append(name)
-
-    def refuse(self) -> None:
-        lines = [
-            f"{problem} (case {names[0]}{f' and {len(names) - 1} more' if names[1:] else ''})"
-            for problem, names in self._cases.items()
-        ]
-        if lines[suites.MAX_PROBLEMS :]:
-            lines[suites.MAX_PROBLEMS :] = ["there are more problems; fix these first"]
-        if lines:
-            raise TokenrigError("\n".join(lines))
+    def result(self, outcome: Outcome, reason: str = "") -> CaseResult:
+        return CaseResult(name=self.name, test_id=self.test_id, outcome=outcome, reason=reason)
 
 
-def load_cases(suite_path: Path | Sequence[Path], options: Options, note: Note = lambda _: None) -> list[Case]:
+def load_cases(paths: Sequence[Path], options: Options, note: Note = lambda _: None) -> list[Case]:
     """Every case of every file, validated; `chosen` narrows them."""
-    paths = [suite_path] if isinstance(suite_path, Path) else list(dict.fromkeys(suite_path))
-    kinds = [document.kind_of(document.read(path).data) if _is_trtllm(path) else None for path in paths]
-    if options.modes and "disaggregated" not in kinds:
+    kinds = {path: _trtllm_kind(path) for path in paths}
+    if options.modes and "disaggregated" not in kinds.values():
         raise TokenrigError("--mode: only a disaggregated perf-sanity file has modes; leave it out")
-    if options.model_map and not any(kinds):
-        raise TokenrigError("--model-map: only TensorRT-LLM's files have model aliases; leave it out")
+    for flag, value in (("--model-map", options.model_map), ("--models-root", options.models_root)):
+        if value and not any(kinds.values()):
+            raise TokenrigError(f"{flag} is for TensorRT-LLM's files only; leave it out")
     notes: list[str] = []
-    against = suites.read_suite(options.against) if options.against else None
-    cases, problems = [], Problems()
-    for path, kind in zip(paths, kinds, strict=True):
+    against = None
+    if options.against:
+        against = _read(options.against, _trtllm_kind(options.against), replace(options, overrides={}), notes.append)
+    cases, problems = [], suites.Problems()
+    for path, kind in kinds.items():
         suite = _read(path, kind, options, notes.append)
         for written in suite.cases:
             try:
                 case = _case(written, suite.name, options, notes.append)
                 cases.append(_with_baseline(case, against, options, notes.append) if against else case)
             except TokenrigError as error:
-                problems.add(written.name, error)
+                problems.add(error, written.name)
     problems.refuse()
     for text in dict.fromkeys(notes):
         note(text)
@@ -100,13 +83,13 @@ def load_cases(suite_path: Path | Sequence[Path], options: Options, note: Note =
 def chosen(cases: Sequence[Case], options: Options) -> list[Case]:
     """Those that --select and --shard leave. Cases with equal deployments come together, so as to share one."""
     for pattern in options.select:
-        if not any(_matches(case, pattern) for case in cases):
+        if not any(matches_any(pattern, case.names) for case in cases):
             names = [case.name for case in cases]
             near = get_close_matches(pattern[:240], names, n=3) or names[:3]
             raise TokenrigError(f"--select: no case matches {pattern[:240]!r}; use one such as {', '.join(near)}")
     groups: dict[str, list[Case]] = {}
     for case in cases:
-        if not options.select or any(_matches(case, pattern) for pattern in options.select):
+        if not options.select or any(matches_any(pattern, case.names) for pattern in options.select):
             groups.setdefault(deployment_key(case.plan), []).append(case)
     ordered = [case for group in groups.values() for case in group]
     for name, count in Counter(case.name for case in ordered).items():
@@ -120,13 +103,9 @@ def deployment_key(plan: Plan) -> str:
     return json.dumps(plan.deployment and plan.deployment.model_dump(mode="json"), sort_keys=True)
 
 
-def _matches(case: Case, pattern: str) -> bool:
-    # A test id has brackets, which a pattern would read as a set of letters.
-    return any(fnmatchcase(name, pattern.replace("[", "[[]")) for name in case.names)
-
-
-def _is_trtllm(path: Path) -> bool:
-    return os.path.isfile(path) and document.recognises(path)  # a pipe can be read only once
+def _trtllm_kind(path: Path) -> str | None:
+    is_theirs = os.path.isfile(path) and document.recognises(path)  # a pipe can be read only once
+    return document.kind_of(document.read(path).data) if is_theirs else None
 
 
 def _overrides(options: Options, part: str) -> dict[str, Any]:
@@ -146,7 +125,8 @@ def _flag_names(options: Options) -> dict[str, str]:
 def _read(path: Path, kind: str | None, options: Options, note: Note) -> suites.Suite:
     if not kind:
         return suites.read_suite(path, _overrides(options, "plan"), _flag_names(options))
-    data, notes = convert.to_run(path, options.model_map, None, options.modes if kind == "disaggregated" else ())
+    modes = options.modes if kind == "disaggregated" else ()
+    data, notes = convert.to_run(path, options.model_map, options.models_root, modes)
     for text in () if options.sim else notes:
         note(f"{path.name}: {text}")
     suite = suites.read_suite(data, _overrides(options, "plan"), _flag_names(options))
@@ -165,7 +145,7 @@ def _case(written: suites.Case, suite: str, options: Options, note: Note) -> Cas
     if options.against and (section.metrics or section.max_runs):
         note("--against judges as `tokenrig compare` does, so gate.metrics and gate.max_runs are not used.")
     tolerance = section.tolerance or DEFAULT_TOLERANCE
-    metrics = (metric_named(_spelled(name), own or tolerance) for name, own in (section.metrics or {}).items())
+    metrics = (metric_named(spelled(name), own or tolerance) for name, own in (section.metrics or {}).items())
     max_runs = section.max_runs or DEFAULT_MAX_RUNS
     return Case(written.name, written.ids, suite, plan, tuple(dict.fromkeys(metrics)), tolerance, max_runs)
 
@@ -179,7 +159,7 @@ def _section(written: suites.Case, options: Options) -> GateSection:
         raise TokenrigError(explain(error, GateSection, lambda at: dotted(("gate", *at)))) from None
 
 
-def _spelled(metric: str) -> str:
+def spelled(metric: str) -> str:
     """The one spelling that the history knows."""
     return metric.strip().replace("_ms.", ".").replace(".median", ".p50")
 
@@ -202,6 +182,6 @@ def _with_baseline(case: Case, against: suites.Suite, options: Options, note: No
         raise TokenrigError(f"--against: {options.against} has no server; give it a deployment or target.url")
     other = _fitted(other, replace(options, overrides={}), note)
     # The candidate's key and headers are for the candidate alone.
-    target = case.plan.target.model_copy(update={name: getattr(other.target, name) for name in _OF_THE_SERVER})
+    target = case.plan.target.model_copy(update={name: getattr(other.target, name) for name in OF_THE_SERVER})
     server = {"target": target, "deployment": other.deployment, "server_metrics": other.server_metrics}
     return replace(case, baseline=case.plan.model_copy(update=server))

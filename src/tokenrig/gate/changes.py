@@ -1,18 +1,31 @@
-"""What is shown beside a verdict: the server's options that changed, and its own metrics that moved."""
+"""What explains a verdict: the metrics that moved, the server's options that changed, and its own metrics."""
 
 from collections.abc import Sequence
 from statistics import median
-from typing import Any
 
 from tokenrig.analysis.comparison_setup import flattened
-from tokenrig.gate.results import OptionChange, ServerChange
-
-Figures = dict[str, Any]
+from tokenrig.analysis.distribution import Figures
+from tokenrig.gate.results import MetricResult, OptionChange, ServerChange
+from tokenrig.report.figures import load_label
+from tokenrig.wording import first_few
 
 _VOLATILE = ("host", "hosts", "port", "devices", "ready_timeout", "stop_timeout")
 _NOT_OPTIONS = ("url", "metrics", "deployment", "model")
 _LEAST_MOVE = 0.05
 _MOST_MOVES = 6
+_MOST_NAMED = 3
+
+
+def reason_of(verdict: str, metrics: Sequence[MetricResult]) -> str:
+    """Names the largest changes among the metrics that have this verdict. A pass needs no reason."""
+    has_loads = any(each.load != metrics[0].load for each in metrics)
+    moved = [each for each in metrics if each.verdict == verdict and each.change is not None]
+    moved.sort(key=lambda each: -abs(each.change or 0))
+    words = [f"{each.metric} {each.change:+.1%}" + f" at {load_label(each.load)}" * has_loads for each in moved]
+    named = first_few(words, _MOST_NAMED)
+    if verdict == "inconclusive":
+        return f"Too noisy to call: {named}. Use longer stages, a quieter machine or a wider tolerance."
+    return "" if verdict == "pass" else f"{named}."
 
 
 def server_options(manifest: Figures) -> Figures:
@@ -35,13 +48,13 @@ def server_metrics(stages: Sequence[Figures]) -> dict[str, float]:
     return {name: median(values) for name, values in _numbers(runs).items() if name != "sources"}
 
 
-def server_changes(before: Sequence[Figures], after: Figures, where: str = "") -> list[ServerChange]:
+def server_changes(load: Figures, before: Sequence[Figures], after: Figures) -> list[ServerChange]:
     """The figures that left the range of the baseline's runs, the largest moves first."""
     moves = []
     for name, earlier in _numbers(before).items():
         if (now := after.get(name)) is not None and not min(earlier) <= now <= max(earlier):
             usual = median(earlier)
-            moves.append((abs(now - usual) / max(abs(now), abs(usual)), ServerChange(name + where, usual, now)))
+            moves.append((abs(now - usual) / max(abs(now), abs(usual)), ServerChange(load, name, usual, now)))
     moves.sort(key=lambda move: -move[0])
     return [change for size, change in moves if size >= _LEAST_MOVE][:_MOST_MOVES]
 

@@ -1,20 +1,15 @@
 """What fails a case whatever its speed, and which figures a stage owes."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from tokenrig.analysis.distribution import Figures
 from tokenrig.analysis.samples import CLIENT_RESOURCES
 from tokenrig.analysis.verdict import FAILED
 from tokenrig.gate.cases import Case
 from tokenrig.gate.rule import Metric, metric_named
 from tokenrig.plan.checks import parse_check
 from tokenrig.plan.target import APIS_WITHOUT_TEXT
-
-Figures = dict[str, Any]
-
-
-def load_text(load: Figures) -> str:
-    return ", ".join(f"{key} {value:g}" for key, value in load.items())
+from tokenrig.report.figures import load_label
 
 
 def value_of(metric: str, stage: Figures) -> float | None:
@@ -57,5 +52,5 @@ def broken_rule(case: Case, summary: Figures) -> str | None:
         missing = [metric.name for metric in metrics_of(case, stage) if value_of(metric.name, stage) is None]
         missing += [f"the figure of '{check['check']}'" for check in stage["checks"] if check["value"] is None]
         if missing:
-            return f"The stage at {load_text(stage['load'])} did not measure {missing[0]}."
+            return f"The stage at {load_label(stage['load'])} did not measure {missing[0]}."
     return None

@@ -23,6 +23,7 @@ class Options:
     overrides: Mapping[str, Any] = field(default_factory=dict)
     modes: Sequence[str] = ()
     model_map: Sequence[str] = ()
+    models_root: str | None = None
     sim: bool = False
     scale: float = 1.0
 
@@ -33,6 +34,8 @@ class Options:
             raise TokenrigError("--record needs a file to record in; add --history FILE")
         if self.resume and not self.out:
             raise TokenrigError("--resume needs the folder of the interrupted gate; add --out DIR")
+        if self.history and self.out and self.history.resolve().is_relative_to(self.out.resolve()):
+            raise TokenrigError("--history: must outlast one gate's folder; give a file outside --out")
         if self.platform and not self.waives:
             raise TokenrigError("--platform chooses among waivers; add --waives FILE")
         if not 0 < self.scale <= 1:

@@ -6,8 +6,9 @@ from pathlib import Path
 from tokenrig.deploy.engines import render
 from tokenrig.deploy.machine import this_machine
 from tokenrig.errors import TokenrigError
-from tokenrig.gate.cases import Case, Problems
+from tokenrig.gate.cases import Case
 from tokenrig.load.machine import usable_cpus
+from tokenrig.plan.suite import Problems
 from tokenrig.runner.deploying import rehearse
 
 
@@ -24,5 +25,5 @@ def check_cases(cases: Sequence[Case], folder: Path) -> None:
                 rehearse(case.plan, case.plan.load.workers or usable_cpus())
                 rehearsed.add(work)
         except TokenrigError as error:
-            problems.add(case.name, error)
+            problems.add(error, case.name)
     problems.refuse()

@@ -3,20 +3,19 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pytest
-from _pytest.skipping import evaluate_skip_marks, evaluate_xfail_marks
 
 from tokenrig.errors import TokenrigError
 from tokenrig.gate.cases import Case, chosen, load_cases
 from tokenrig.gate.options import Options
 from tokenrig.gate.render import words
 from tokenrig.gate.render.terminal import plain_details, terminal_report
-from tokenrig.gate.results import CaseResult, GateResult
+from tokenrig.gate.results import PASSES, CaseResult, GateResult
 from tokenrig.gate.run import run_gate, waivers_of
 from tokenrig.record.progress import SilentView
 from tokenrig.report.text import clean
@@ -36,20 +35,23 @@ class CaseItem(pytest.Item):
         if result is None:
             pytest.fail("not run: the gate gave no result for this case", pytrace=False)
         if result.outcome == "xfailed":
-            pytest.xfail(clean(f"{result.waiver}: {result.reason}"))
+            pytest.xfail(words.headline(result))
         if result.outcome in ("skipped", "seeded"):
             pytest.skip(words.headline(result))
-        if result.outcome not in words.PASSES:
+        if result.outcome not in PASSES:
             pytest.fail(f"{words.label(result.outcome)}\n{plain_details(result)}", pytrace=False)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.name
 
     def would_run(self) -> bool:
-        with suppress(pytest.fail.Exception):  # a wrong mark, which pytest reports when it comes to the test
-            xfail = None if self.config.getoption("runxfail") else evaluate_xfail_marks(self)
-            return not evaluate_skip_marks(self) and (xfail is None or xfail.run)
-        return False
+        """Asks the plugin that reads skip and xfail marks, as pytest will when it comes to the test."""
+        try:
+            if marks := self.config.pluginmanager.get_plugin("skipping"):
+                marks.pytest_runtest_setup(item=self)
+        except (pytest.skip.Exception, pytest.fail.Exception):  # the second is xfail(run=False), or a wrong mark
+            return False
+        return True
 
 
 class SuiteFile(pytest.File):
@@ -87,7 +89,7 @@ class GateSession:
                 out=_path(given.tokenrig_out) if given.tokenrig_out else None,
             )
             paths = dict.fromkeys(map(_path, given.tokenrig_suite))
-            self._suites = {path: load_cases(path, self._options, self._notes.append) for path in paths}
+            self._suites = {path: load_cases([path], self._options, self._notes.append) for path in paths}
             self._cases = [case for cases in self._suites.values() for case in cases]
             chosen(self._cases, self._options)  # refuses two cases of one name
             waivers_of(self._options)  # refuses a wrong file before collection
@@ -127,7 +129,7 @@ class GateSession:
         return run_gate([case for case in self._cases if case.name not in unwanted], options, view)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self._result and self._result.verdict.exit_code and not words.has_bad_case(self._result):
+        if self._result and self._result.fails_outside_its_cases:
             session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:

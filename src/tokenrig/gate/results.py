@@ -1,24 +1,37 @@
 """What the gate found. gate.json is a GateResult."""
 
-from typing import Any, Literal
+from collections.abc import Iterable
+from typing import Any, Literal, TypeVar, get_args
 
 from msgspec import Struct
 
 FORMAT = 1
 
 Outcome = Literal[
-    "pass",
-    "improved",
-    "regressed",
     "failed",
+    "regressed",
     "inconclusive",
     "no_baseline",
+    "not_run",
+    "xfailed",
+    "improved",
     "seeded",
     "skipped",
-    "xfailed",
-    "not_run",
+    "pass",
 ]
 MetricVerdict = Literal["pass", "improved", "regressed", "inconclusive", "no_baseline"]
+WaiverKind = Literal["skip", "xfail"]
+
+WORST_FIRST: tuple[Outcome, ...] = get_args(Outcome)
+FAILURES = ("failed", "regressed")
+UNANSWERED = ("inconclusive", "no_baseline", "not_run")
+PASSES = ("pass", "improved")
+
+_Outcome = TypeVar("_Outcome", bound=Outcome)
+
+
+def worst_of(outcomes: Iterable[_Outcome]) -> _Outcome:
+    return min(outcomes, key=WORST_FIRST.index)
 
 
 class MetricResult(Struct, kw_only=True):
@@ -47,9 +60,16 @@ class OptionChange(Struct):
 class ServerChange(Struct):
     """A figure from the server's own metrics that moved along with a regression."""
 
-    name: str
+    load: dict[str, Any]
+    metric: str
     before: float
     after: float
+
+
+class Waiver(Struct, frozen=True):
+    kind: WaiverKind
+    reason: str
+    where: str  # FILE:LINE
 
 
 class CaseResult(Struct, kw_only=True):
@@ -57,12 +77,16 @@ class CaseResult(Struct, kw_only=True):
     test_id: str | None = None  # TensorRT-LLM's id for the case, where it has one
     outcome: Outcome
     reason: str = ""
-    seconds: float = 0.0
+    duration_s: float = 0.0
     runs: list[str] = []  # run folders
     metrics: list[MetricResult] = []
     option_changes: list[OptionChange] = []
     server_changes: list[ServerChange] = []
-    waiver: str | None = None  # the reason and place of the waiver that matched
+    waiver: Waiver | None = None
+
+    @property
+    def has_drifted(self) -> bool:
+        return any(metric.drift is not None for metric in self.metrics)
 
 
 class WaiverNote(Struct):
@@ -82,5 +106,10 @@ class GateResult(Struct, kw_only=True):
     simulated: bool = False
     commit: str | None = None
     cases: list[CaseResult] = []
-    waivers: list[WaiverNote] = []
+    waiver_notes: list[WaiverNote] = []
     verdict: Verdict
+
+    @property
+    def fails_outside_its_cases(self) -> bool:
+        """As after an interruption past the last case, or with a history that cannot be written."""
+        return bool(self.verdict.exit_code) and not any(case.outcome in FAILURES + UNANSWERED for case in self.cases)

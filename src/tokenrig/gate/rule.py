@@ -38,6 +38,10 @@ class Metric:
     tolerance: float = DEFAULT_TOLERANCE
     floor: float = 0.0  # a smaller change never counts; in the metric's unit
 
+    @property
+    def is_time(self) -> bool:
+        return self.floor > 0
+
     def log(self, value: float) -> float:
         # A time can be zero, as when a whole reply comes in one read.
         return math.log(max(value, self.floor / 10, 1e-300))

@@ -20,11 +20,11 @@ from tokenrig.gate.identity import current_branch, current_commit
 from tokenrig.gate.options import Options
 from tokenrig.gate.precheck import check_cases
 from tokenrig.gate.render.trend import write_trend
-from tokenrig.gate.results import CaseResult, GateResult
+from tokenrig.gate.results import FAILURES, CaseResult, GateResult, Waiver
 from tokenrig.gate.servers import Servers
 from tokenrig.gate.trial import Bench, Trial
 from tokenrig.gate.verdict import verdict_of
-from tokenrig.gate.waivers import Waiver, Waivers, read_waivers
+from tokenrig.gate.waivers import Waivers, read_waivers
 from tokenrig.record.files import replace_file
 from tokenrig.record.progress import View
 from tokenrig.record.reader import StoredRun
@@ -56,15 +56,14 @@ def run_gate(cases: Sequence[Case], options: Options, view: View) -> GateResult:
         with suppress(KeyboardInterrupt, SystemExit):  # only `signals` raises these, and it keeps the reason
             for number, (case, waiver) in enumerate(queue, 1):
                 if waiver and waiver.kind == "skip":
-                    result = CaseResult(name=case.name, test_id=case.test_id, outcome="skipped", reason=waiver.reason)
+                    result = case.result("skipped")
                 else:
                     view.note(f"Case {number} of {len(queue)}: {case.name}")
                     result = _settle(case, bench, folder.case_folder(out, case), troubles)
                 results.append(_waived(result, waiver))
         signals.saving = True
         servers.stop()
-        for case, _ in queue[len(results) :]:
-            results.append(CaseResult(name=case.name, test_id=case.test_id, outcome="not_run", reason="Interrupted."))
+        results += [case.result("not_run", "Interrupted.") for case, _ in queue[len(results) :]]
         end = signals.reason()
         interrupted = signal.Signals[end.reason] if end else None
         suite = ", ".join(dict.fromkeys(case.suite for case in cases))
@@ -75,13 +74,13 @@ def run_gate(cases: Sequence[Case], options: Options, view: View) -> GateResult:
             simulated=any(_is_simulated(case, result) for (case, _), result in zip(queue, results, strict=True)),
             commit=options.commit,
             cases=results,
-            waivers=waivers.notes([case.names for case in cases], results),
-            verdict=verdict_of(results, interrupted, next(iter(troubles), None)),
+            waiver_notes=waivers.notes([case.names for case in cases], results),
+            verdict=verdict_of(results, out, interrupted, next(iter(troubles), "")),
         )
         try:
             replace_file(out / folder.RESULT, as_json(gate))
         except OSError as error:
-            gate.verdict = verdict_of(results, interrupted, f"Could not write to {out}: {error.strerror}.")
+            gate.verdict = verdict_of(results, out, interrupted, f"Could not write to {out}: {error.strerror}.")
         view.note(f"The results are in {out}")
         return gate
 
@@ -108,7 +107,7 @@ def _settle(case: Case, bench: Bench, place: Path, troubles: list[str]) -> CaseR
     except (OSError, TokenrigError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         if not (done and done.fingerprint == fingerprint):
-            return CaseResult(name=case.name, test_id=case.test_id, outcome="inconclusive", reason=f"{cause}.")
+            return case.result("inconclusive", f"{cause}.")
         troubles.append(f"The result of {case.name} could not be saved: {cause}.")
     return done.result
 
@@ -121,16 +120,16 @@ def _hold(case: Case, bench: Bench, place: Path) -> folder.Done:
     bench.signals.saving = True
     if bench.signals.reason():
         raise KeyboardInterrupt
-    done.result.seconds = round(time.monotonic() - began, 3)
+    done.result.duration_s = round(time.monotonic() - began, 3)
     return done
 
 
 def _waived(result: CaseResult, waiver: Waiver | None) -> CaseResult:
     if waiver:
-        result.waiver = f"{waiver.reason} ({waiver.where})" if waiver.reason else waiver.where
+        result.waiver = waiver
         # Any other inconclusive case was never judged, as when the client broke down, so it stays without an answer.
         is_noisy = result.outcome == "inconclusive" and any(each.verdict == "inconclusive" for each in result.metrics)
-        if is_noisy or result.outcome in ("failed", "regressed"):
+        if is_noisy or result.outcome in FAILURES:
             result.outcome = "xfailed"
     return result
 

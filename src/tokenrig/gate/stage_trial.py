@@ -1,17 +1,18 @@
 """One stage of a case on trial: its runs so far, against its baseline."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import median
-from typing import Any
 
+from tokenrig.analysis.distribution import Figures
 from tokenrig.gate.hard_rules import value_of
 from tokenrig.gate.history import CaseKey, Entry
 from tokenrig.gate.history.series import values_of
-from tokenrig.gate.results import MetricResult
+from tokenrig.gate.results import MetricResult, MetricVerdict, worst_of
 from tokenrig.gate.rule import Judgement, Metric, judge
 from tokenrig.gate.trend import drift
 
-Figures = dict[str, Any]
+MOST_INVALID_RUNS = 4
 
 # Recorded whether or not they are judged, so that a baseline is there when a suite comes to judge them.
 _ALWAYS_RECORDED = (
@@ -34,7 +35,15 @@ class StageTrial:
     def is_settled(self) -> bool:
         return bool(self.runs) and all(each.verdict != "rerun" for each in self.judged.values())
 
-    def add(self, stage: Figures, metrics: list[Metric], max_runs: int) -> None:
+    @property
+    def needs_a_run(self) -> bool:
+        return not self.is_settled and len(self.distortions) < MOST_INVALID_RUNS
+
+    @property
+    def verdict(self) -> MetricVerdict:
+        return worst_of(each.verdict for each in self.results()) if self.judged else "inconclusive"
+
+    def add(self, stage: Figures, metrics: Sequence[Metric], max_runs: int) -> None:
         """A metric that has its verdict keeps it, since every further look would add false alarms."""
         self.runs.append(stage)
         for metric in metrics:

@@ -8,8 +8,20 @@ from tokenrig.plan.schema import Plan
 
 Keys = dict[str, Any]
 
+# The keys of `target` that say where a server is and how to reach it, rather than what it is sent.
+OF_THE_SERVER = (
+    "url",
+    "urls",
+    "balance",
+    "source_addresses",
+    "model",
+    "api_key",
+    "headers",
+    "proxy",
+    "tls",
+    "context_length",
+)
 _MOST_SIM_WORKERS = 4  # of each role; each is a process
-_OF_THE_SERVER = ("url", "urls", "source_addresses", "model", "api_key", "headers", "proxy", "tls", "context_length")
 _OF_THE_MODEL = ("tokenizer", "trust_remote_code", "token_ids", "models")
 # Scaling stops here: a chat template needs room, and the time per token needs several tokens.
 _LEAST_TOKENS = {"input_tokens": 16, "output_tokens": 8, "prefix_tokens": 16, "conversation_prefix_tokens": 16}
@@ -32,7 +44,7 @@ def simulate(plan: Plan, keys: Keys, note: Callable[[str], None]) -> None:
     if isinstance(keys.get("output_check"), list):  # the simulator knows no answers
         del keys["output_check"]
         dropped.append("the questions of output_check")
-    dropped += [f"target.{name}" for name in _OF_THE_SERVER if keys.get("target", {}).pop(name, None)]
+    dropped += [f"target.{name}" for name in OF_THE_SERVER if keys.get("target", {}).pop(name, None)]
     for traffic in _traffics(keys):
         dropped += [f"workload.{name}" for name in _OF_THE_MODEL if traffic.pop(name, None)]
         data = traffic.get("data") or {}

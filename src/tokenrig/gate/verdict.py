@@ -3,37 +3,39 @@
 import signal
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
-from tokenrig.gate.results import CaseResult, Verdict
+from tokenrig.gate.results import FAILURES, UNANSWERED, WORST_FIRST, CaseResult, Verdict
 
 _WORDS = {
-    "failed": "failed",
-    "regressed": "regressed",
-    "inconclusive": "inconclusive",
     "no_baseline": "without a baseline",
     "not_run": "not run",
-    "improved": "improved",
     "pass": "passed",
     "seeded": "seeding the history",
     "xfailed": "failed as expected",
-    "skipped": "skipped",
 }
 _OPENINGS = {0: "The gate passed", 1: "The gate failed", 2: "The gate could not measure every case", 3: "No answer"}
 
 
-def exit_code_of(case: CaseResult) -> int:
-    if case.outcome == "failed":
-        return 1 if case.runs else 2
-    return {"regressed": 1, "inconclusive": 3, "no_baseline": 3, "not_run": 3}.get(case.outcome, 0)
+def tally(cases: Sequence[CaseResult]) -> str:
+    counts = Counter(case.outcome for case in cases)
+    return ", ".join(f"{counts[each]} {_WORDS.get(each, each)}" for each in WORST_FIRST if counts[each])
 
 
-def verdict_of(cases: Sequence[CaseResult], interrupted: int | None, trouble: str | None) -> Verdict:
-    """`interrupted` is a signal's number; `trouble` is a sentence on what could not be saved."""
-    counts = Counter(str(case.outcome) for case in cases)
-    tally = ", ".join(f"{counts[outcome]} {words}" for outcome, words in _WORDS.items() if counts[outcome])
+def verdict_of(cases: Sequence[CaseResult], out: Path, interrupted: signal.Signals | None, trouble: str) -> Verdict:
+    """`trouble` is a sentence on what could not be saved, if anything."""
     if interrupted:
-        return Verdict(128 + interrupted, f"Interrupted by {signal.Signals(interrupted).name}: {tally}. Use --resume.")
-    codes = {*map(exit_code_of, cases), 3 if trouble else 0}
+        text = f"Interrupted by {interrupted.name}: {tally(cases)}. To carry on, add --out {out} --resume."
+        return Verdict(128 + interrupted, text)
+    codes = {*map(_exit_code, cases), 3 if trouble else 0}
     code = next((code for code in (2, 1, 3) if code in codes), 0)
-    text = f"{_OPENINGS[code]}: {tally or 'this shard has no case'}."
-    return Verdict(code, f"{text} {trouble}" if trouble else text)
+    drifted = sum(case.has_drifted for case in cases)
+    drift = f"{drifted} drifted from the accepted baseline." if drifted else ""
+    opening = f"{_OPENINGS[code]}: {tally(cases) or 'this shard has no case'}."
+    return Verdict(code, " ".join(filter(None, (opening, drift, trouble))))
+
+
+def _exit_code(case: CaseResult) -> int:
+    if case.outcome in FAILURES:
+        return 1 if case.runs else 2
+    return 3 if case.outcome in UNANSWERED else 0

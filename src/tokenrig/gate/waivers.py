@@ -10,38 +10,29 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
-from fnmatch import fnmatchcase
-from typing import Literal
 
 from tokenrig.errors import TokenrigError
-from tokenrig.gate.results import CaseResult, WaiverNote
+from tokenrig.gate.patterns import matches_any
+from tokenrig.gate.results import PASSES, CaseResult, Waiver, WaiverKind, WaiverNote
 from tokenrig.plan.yaml_file import decode_text
 from tokenrig.report.text import clean
+from tokenrig.wording import first_few
 
 MAX_BYTES = 1 << 20
 MAX_LINE = 4000
 MAX_PATTERNS = 200
 MAX_PROBLEMS = 10
 
-Kind = Literal["skip", "xfail"]
-
 # In the order in which TensorRT-LLM looks for them.
-_MARKERS: dict[str, Kind | None] = {"XFAIL": "xfail", "SKIP": "skip", "UNSTABLE": None, "TIMEOUT": None}
+_MARKERS: dict[str, WaiverKind | None] = {"XFAIL": "xfail", "SKIP": "skip", "UNSTABLE": None, "TIMEOUT": None}
 _OPTIONS = re.compile(r"#\s*tokenrig\s*:([^#]*)", re.IGNORECASE)
 _PYTEST_ID = re.compile(r"^unittest/|\.py(::|$)")
 
 
 @dataclass(frozen=True)
-class Waiver:
-    kind: Kind
-    reason: str
-    where: str
-
-
-@dataclass(frozen=True)
 class Line:
     target: str
-    kind: Kind | None  # None waives nothing, and so lifts an earlier line
+    kind: WaiverKind | None  # None waives nothing, and so lifts an earlier line
     reason: str
     platform: str | None
     is_pattern: bool
@@ -54,10 +45,7 @@ class Line:
         return f"{self.file}:{self.number}"
 
     def matches(self, names: Iterable[str]) -> bool:
-        if not self.is_pattern:
-            return self.target in names
-        pattern = self.target.replace("[", "[[]")  # test ids are full of brackets
-        return any(fnmatchcase(name, pattern) for name in names)
+        return matches_any(self.target, names) if self.is_pattern else self.target in names
 
     def has_expired(self, today: date) -> bool:
         return self.expires is not None and today > self.expires
@@ -110,9 +98,9 @@ class Waivers:
                 covered.setdefault(waiver, []).append(case)
         notes = []
         for waiver, cases in covered.items():
-            if all(case.outcome in ("pass", "improved") for case in cases):
-                more = f" and {len(cases) - 1} more" if len(cases) > 1 else ""
-                notes.append(WaiverNote("unneeded", f"{cases[0].name}{more} passed in spite of XFAIL", waiver.where))
+            if all(case.outcome in PASSES for case in cases):
+                named = first_few([case.name for case in cases], 1)
+                notes.append(WaiverNote("unneeded", f"{named} passed in spite of XFAIL", waiver.where))
         return notes
 
 

@@ -4,18 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from tokenrig.plan.checks import parse_share
+from tokenrig.plan.checks import parse_change
 from tokenrig.plan.values import Section, Whole, comma_list
-
-
-def _tolerance(value: Any) -> float:
-    try:
-        share = parse_share(str(value))
-    except ValueError:
-        share = 0
-    if not 0 < share < 1:
-        raise ValueError("expected a percentage over 0% and under 100%, such as 5%")
-    return share
 
 
 def _by_name(value: Any) -> Any:
@@ -23,7 +13,7 @@ def _by_name(value: Any) -> Any:
     return dict.fromkeys(map(str, names)) if isinstance(names, list) else names
 
 
-Tolerance = Annotated[float, BeforeValidator(_tolerance)]
+Tolerance = Annotated[float, BeforeValidator(lambda value: parse_change(str(value)))]
 # A list of names, or each name with a tolerance of its own.
 Metrics = Annotated[dict[str, Tolerance | None], Field(min_length=1, max_length=50), BeforeValidator(_by_name)]
 

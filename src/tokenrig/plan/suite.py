@@ -20,6 +20,7 @@ from tokenrig.plan.read import PlanSource, is_suite, open_source, plan_of
 from tokenrig.plan.schema import Plan
 from tokenrig.plan.values import one_or_many
 from tokenrig.plan.yaml_file import MAX_DEPTH, Document, Location, key_label
+from tokenrig.wording import first_few
 
 MAX_CASES = 1000
 MAX_NAME = 240
@@ -55,6 +56,27 @@ class Suite:
         raise TokenrigError(f"the suite {self.name} has no case {name[:MAX_NAME]!r}; use one such as {', '.join(near)}")
 
 
+class Problems:
+    """Gathers every mistake, so that one attempt shows them all. One that several cases share is told once."""
+
+    def __init__(self) -> None:
+        self._cases: dict[str, list[str]] = {}
+
+    def add(self, error: TokenrigError, *cases: str) -> None:
+        for line in str(error).splitlines():
+            self._cases.setdefault(line, []).extend(cases)
+
+    def refuse(self) -> None:
+        lines = [
+            f"{problem} (case{'s' * (len(cases) > 1)} {first_few(cases, 2)})" if cases else problem
+            for problem, cases in self._cases.items()
+        ]
+        if len(lines) > MAX_PROBLEMS:
+            lines[MAX_PROBLEMS:] = [f"there are {len(lines) - MAX_PROBLEMS} more problems; fix these first"]
+        if lines:
+            raise TokenrigError("\n".join(lines))
+
+
 @dataclass(frozen=True)
 class _Layer:
     """A value, where it was written, and where in a plan it goes."""
@@ -84,7 +106,7 @@ def read_suite(source: PlanSource, overrides: Mapping[str, Any] = {}, names: Map
             fix = "move it under defaults" if key in Plan.model_fields else f"the keys are {', '.join(_TOP_KEYS)}"
             raise _error(document, (str(key),), f"is not a key of a suite; {fix}")
     name = _name(document, ("name",), document.data.get("name") or stem or "suite")
-    problems: dict[str, list[str]] = {}
+    problems = Problems()
     drafts = _drafts(document, name, problems)
     cases = []
     for draft in drafts:
@@ -93,14 +115,12 @@ def read_suite(source: PlanSource, overrides: Mapping[str, Any] = {}, names: Map
             plan = plan_of(_document_of(draft, document), folder, overrides, names)
             cases.append(Case(draft.name, draft.ids, plan, draft.gate))
         except TokenrigError as error:
-            for line in str(error).splitlines():
-                problems.setdefault(line, []).append(draft.name)
-    if problems:
-        raise TokenrigError(_report(problems))
+            problems.add(error, draft.name)
+    problems.refuse()
     return Suite(name, cases)
 
 
-def _drafts(document: Document, suite_name: str, problems: dict[str, list[str]]) -> list[_Draft]:
+def _drafts(document: Document, suite_name: str, problems: Problems) -> list[_Draft]:
     top = document.data
     defaults = _Layer(_mapping(document, ("defaults",), top.get("defaults")), ("defaults",))
     gate = _mapping(document, ("gate",), top.get("gate"))
@@ -118,7 +138,7 @@ def _drafts(document: Document, suite_name: str, problems: dict[str, list[str]])
             ids = tuple(_name(document, (*at, "ids"), each, 1000) for each in one_or_many(body.get("ids")) or ())
             own_gate = merged(gate, _mapping(document, (*at, "gate"), body.get("gate")))
         except TokenrigError as error:
-            problems[str(error)] = []
+            problems.add(error)
             continue
         if len(drafts) + math.prod(map(len, axes.values())) > MAX_CASES:
             raise _error(document, at, f"takes the suite past the limit of {MAX_CASES:,} cases; split the suite")
@@ -229,14 +249,3 @@ def _name(document: Document, at: Location, value: Any, limit: int = MAX_NAME) -
 
 def _error(document: Document, at: Location, problem: str) -> TokenrigError:
     return TokenrigError(": ".join(filter(None, (document.place(at), dotted(at), problem))))
-
-
-def _report(problems: dict[str, list[str]]) -> str:
-    """A mistake in the defaults is told once, not once for each case."""
-    lines = []
-    for problem, cases in list(problems.items())[:MAX_PROBLEMS]:
-        more = f" and {len(cases) - 2} more" if len(cases) > 2 else ""
-        lines.append(f"{problem} (case{'s' * (len(cases) > 1)} {', '.join(cases[:2])}{more})" if cases else problem)
-    if len(problems) > MAX_PROBLEMS:
-        lines.append(f"there are {len(problems) - MAX_PROBLEMS} more problems; fix these first")
-    return "\n".join(lines)

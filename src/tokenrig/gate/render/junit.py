@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from tokenrig.gate.render import words
 from tokenrig.gate.render.terminal import plain_details
-from tokenrig.gate.results import CaseResult, GateResult
+from tokenrig.gate.results import FAILURES, PASSES, UNANSWERED, CaseResult, GateResult
 from tokenrig.report.figures import SIMULATED
 from tokenrig.report.text import clean
 
@@ -22,14 +22,13 @@ def junit(result: GateResult) -> bytes:
         if value:
             SubElement(properties, "property", name=key, value=clean(value))
     cases = list(result.cases)
-    if result.verdict.exit_code and not words.has_bad_case(result):
-        # An interruption after the last case, say, must not leave a report that is all green.
+    if result.fails_outside_its_cases:  # the report must not be all green
         cases.append(CaseResult(name="(the gate)", outcome="inconclusive", reason=result.verdict.text))
     suite.extend(_testcase(case, name, result.simulated) for case in cases)
-    if result.waivers:
-        SubElement(suite, "system-out").text = "\n".join(map(words.waiver_line, result.waivers))
+    if result.waiver_notes:
+        SubElement(suite, "system-out").text = "\n".join(map(words.waiver_line, result.waiver_notes))
 
-    totals = {"tests": str(len(cases)), "time": f"{sum(case.seconds for case in cases):.3f}"}
+    totals = {"tests": str(len(cases)), "time": f"{sum(case.duration_s for case in cases):.3f}"}
     for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
     suite.attrib |= totals
@@ -39,14 +38,14 @@ def junit(result: GateResult) -> bytes:
 
 
 def _testcase(case: CaseResult, suite: str, simulated: bool) -> Element:
-    element = Element("testcase", classname=suite, name=clean(case.name), time=f"{case.seconds:.3f}")
+    element = Element("testcase", classname=suite, name=clean(case.name), time=f"{case.duration_s:.3f}")
     heading = [f"SIMULATED: {SIMULATED}"] * simulated + ([f"Test id: {clean(case.test_id)}"] if case.test_id else [])
     details = "\n".join([*heading, plain_details(case)])
-    if case.outcome in words.FAILURES + words.UNANSWERED:
-        tag = "failure" if case.outcome in words.FAILURES else "error"
+    if case.outcome in FAILURES + UNANSWERED:
+        tag = "failure" if case.outcome in FAILURES else "error"
         SubElement(element, tag, type=case.outcome, message=words.headline(case)).text = details
         return element
-    if case.outcome not in words.PASSES:
+    if case.outcome not in PASSES:
         SubElement(element, "skipped", message=words.headline(case))
     SubElement(element, "system-out").text = details
     return element

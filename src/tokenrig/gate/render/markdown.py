@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 from tokenrig.gate.render import words
-from tokenrig.gate.results import CaseResult, GateResult
+from tokenrig.gate.results import WORST_FIRST, CaseResult, GateResult
+from tokenrig.gate.verdict import tally
 from tokenrig.report.figures import SIMULATED
 from tokenrig.report.markdown import escaped, pipe_table
 from tokenrig.report.text import clean
@@ -18,12 +19,10 @@ _ROOM_FOR_OMISSION = 400
 
 
 def markdown(result: GateResult) -> str:
-    commit = f" at {result.commit[:12]}" if result.commit else ""
-    blocks = [f"## Gate {_short(result.suite + commit)}", f"**{_short(result.verdict.text)}**"]
+    blocks = [f"## Gate {_short(words.subject(result))}", f"**{_short(result.verdict.text)}**"]
     if result.simulated:
         blocks.append(f"> SIMULATED: {SIMULATED}")
-    blocks.append(words.tally(result.cases))
-    notes = ["### Waivers", _bullets(map(words.waiver_line, result.waivers))] if result.waivers else []
+    notes = ["### Waivers", _bullets(map(words.waiver_line, result.waiver_notes))] if result.waiver_notes else []
 
     room = MAX_BYTES - _ROOM_FOR_OMISSION - sum(map(_size, blocks + notes))
     cases = sorted(result.cases, key=_badness)
@@ -31,7 +30,7 @@ def markdown(result: GateResult) -> str:
         section = "\n\n".join(filter(None, _section(case)))
         room -= _size(section)
         if room < 0:
-            blocks.append(f"Left out for size, and given in gate.json: {words.tally(cases[index:])}.")
+            blocks.append(f"Left out for size, and given in gate.json: {tally(cases[index:])}.")
             break
         blocks.append(section)
     return "\n\n".join(blocks + notes) + "\n"
@@ -46,15 +45,14 @@ def _short(text: str) -> str:
 
 
 def _badness(case: CaseResult) -> tuple[int, bool, float]:
-    drifts = any(metric.drift is not None for metric in case.metrics)
     loss = max((abs(metric.change or 0) for metric in case.metrics if metric.verdict == "regressed"), default=0)
-    return words.WORST_FIRST.index(case.outcome), not drifts, -loss
+    return WORST_FIRST.index(case.outcome), not case.has_drifted, -loss
 
 
 def _section(case: CaseResult) -> Iterator[str]:
     yield f"### {words.label(case.outcome).upper()}: {_short(case.name)}"
     yield _bullets(chain([f"Reason: {case.reason}"] if case.reason else [], words.remarks(case)))
-    metrics = sorted(case.metrics, key=lambda metric: words.WORST_FIRST.index(metric.verdict))
+    metrics = sorted(case.metrics, key=lambda metric: WORST_FIRST.index(metric.verdict))
     yield pipe_table(words.HEADINGS, [words.metric_row(metric) for metric in metrics[:_MOST_METRICS]], words.NUMBERS)
     yield _omitted(metrics, _MOST_METRICS)
 

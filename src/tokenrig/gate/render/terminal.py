@@ -1,26 +1,24 @@
 """A gate's result for a terminal or a CI log."""
 
 from tokenrig.gate.render import words
-from tokenrig.gate.results import CaseResult, GateResult
-from tokenrig.report.figures import SIMULATED
+from tokenrig.gate.results import FAILURES, PASSES, UNANSWERED, CaseResult, GateResult
+from tokenrig.report.figures import EXIT_STYLES, SIMULATED
 from tokenrig.report.text import WIDTH, clean, paragraph, styled, wrapped
 
 _INDENT = "  "
 _STYLES = {
-    **dict.fromkeys(words.FAILURES, "bad"),
-    **dict.fromkeys(words.UNANSWERED, "warn"),
-    **dict.fromkeys(words.PASSES, "good"),
+    **dict.fromkeys(FAILURES, "bad"),
+    **dict.fromkeys(UNANSWERED, "warn"),
+    **dict.fromkeys(PASSES, "good"),
 }
 
 
 def terminal_report(result: GateResult) -> str:
-    commit = f" at {result.commit[:12]}" if result.commit else ""
-    heading = paragraph(f"Gate {result.suite}{commit}", "bold")
+    heading = paragraph(f"Gate {words.subject(result)}", "bold")
     if result.simulated:
         heading += paragraph(f"SIMULATED: {SIMULATED}", "warn")
-    notes = [line for note in result.waivers for line in wrapped(words.waiver_line(note), WIDTH, "", _INDENT)]
-    style = {0: "good", 1: "bad"}.get(result.verdict.exit_code, "warn")
-    ending = paragraph(words.tally(result.cases)) + paragraph(result.verdict.text, style)
+    notes = [line for note in result.waiver_notes for line in wrapped(words.waiver_line(note), WIDTH, "", _INDENT)]
+    ending = paragraph(result.verdict.text, EXIT_STYLES.get(result.verdict.exit_code, "warn"))
     blocks = [heading, *(_titled(case) for case in result.cases), notes, ending]
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
@@ -45,7 +43,7 @@ def _details(case: CaseResult) -> list[tuple[str, str | None]]:
         return [(line, None) for line in wrapped(text, WIDTH, _INDENT, _INDENT * 2)] if clean(text) else []
 
     after = list(words.remarks(case))
-    if case.runs and case.outcome not in words.PASSES:
+    if case.runs and case.outcome not in PASSES:
         after.append(f"Last run: {case.runs[-1]}")
     return [*indented(case.reason), *_table(case), *(line for text in after for line in indented(text))]
 

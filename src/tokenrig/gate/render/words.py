@@ -1,38 +1,22 @@
 """What every output says about a case, as plain text."""
 
 import json
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from tokenrig.gate.results import CaseResult, GateResult, MetricResult, Outcome, WaiverNote
-from tokenrig.plan.checks import parse_check
+from tokenrig.gate.results import CaseResult, GateResult, MetricResult, WaiverNote
+from tokenrig.gate.rule import metric_named
 from tokenrig.report.figures import figure, latency, load_label
 from tokenrig.report.text import clean
 
-WORST_FIRST: tuple[Outcome, ...] = (
-    "failed",
-    "regressed",
-    "inconclusive",
-    "no_baseline",
-    "not_run",
-    "xfailed",
-    "improved",
-    "seeded",
-    "skipped",
-    "pass",
-)
-FAILURES = ("failed", "regressed")
-UNANSWERED = ("inconclusive", "no_baseline", "not_run")
-PASSES = ("pass", "improved")
 HEADINGS = ("load", "metric", "baseline", "value", "change", "noise", "samples", "verdict")
 NUMBERS = range(2, 7)
 
 _NOTE_KINDS = {"stale": "Stale waiver", "expired": "Expired waiver", "unneeded": "Waiver no longer needed"}
 
 
-def has_bad_case(result: GateResult) -> bool:
-    return any(case.outcome in FAILURES + UNANSWERED for case in result.cases)
+def subject(result: GateResult) -> str:
+    return f"{result.suite} at {result.commit[:12]}" if result.commit else result.suite
 
 
 def label(outcome: str) -> str:
@@ -40,18 +24,13 @@ def label(outcome: str) -> str:
 
 
 def headline(case: CaseResult) -> str:
-    return clean(f"{label(case.outcome)}: {case.reason}" if case.reason else label(case.outcome))
-
-
-def tally(cases: Sequence[CaseResult]) -> str:
-    counts = Counter(case.outcome for case in cases)
-    parts = ", ".join(f"{counts[outcome]} {label(outcome)}" for outcome in WORST_FIRST if counts[outcome])
-    return f"{len(cases)} case{'s' * (len(cases) != 1)}" + (f": {parts}" if parts else "")
+    why = "; ".join(filter(None, (case.reason, case.waiver.reason if case.waiver else "")))
+    return clean(f"{label(case.outcome)}: {why}" if why else label(case.outcome))
 
 
 def metric_row(metric: MetricResult) -> list[str]:
     """The cells under HEADINGS."""
-    amount = latency if parse_check(f"{metric.metric} < 1").is_time else figure
+    amount = latency if metric_named(metric.metric).is_time else figure
     return [
         clean(load_label(metric.load), 40),
         clean(metric.metric, 40),
@@ -67,7 +46,7 @@ def metric_row(metric: MetricResult) -> list[str]:
 def remarks(case: CaseResult) -> Iterator[str]:
     """Whatever helps to explain the outcome, a line each."""
     if case.waiver:
-        yield clean(f"Waiver: {case.waiver}")
+        yield clean(f"Waiver ({case.waiver.where}): {case.waiver.reason or case.waiver.kind.upper()}")
     for metric in case.metrics:
         if metric.drift is not None:
             where = f"{metric.metric} at {load_label(metric.load)}"
@@ -75,7 +54,8 @@ def remarks(case: CaseResult) -> Iterator[str]:
     for option in case.option_changes:
         yield f"Option changed: {clean(option.key, 200)}: {_setting(option.before)} -> {_setting(option.after)}"
     for moved in case.server_changes:
-        yield f"Moved in the server: {clean(moved.name, 200)}: {_reading(moved.before)} -> {_reading(moved.after)}"
+        where = f"{clean(moved.metric, 200)} at {load_label(moved.load)}"
+        yield f"Moved in the server: {where}: {_reading(moved.before)} -> {_reading(moved.after)}"
 
 
 def waiver_line(note: WaiverNote) -> str:
