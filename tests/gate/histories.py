@@ -5,7 +5,8 @@ import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
 
-from tokenrig.gate.history import Entry, History, case_key
+from tokenrig.gate.history.records import Entry, case_key
+from tokenrig.gate.history.store import History
 
 START = datetime(2025, 1, 1, tzinfo=UTC)
 

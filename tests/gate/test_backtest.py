@@ -3,12 +3,14 @@ from datetime import UTC, date, datetime, timedelta
 
 import pytest
 from click.testing import CliRunner
+from gate.histories import runs, stored
 from support.real import corpus
 
 from tokenrig.cli.history_backtest import command
 from tokenrig.errors import TokenrigError
 from tokenrig.gate.daily import read_days
-from tokenrig.gate.history import Entry, History, case_key
+from tokenrig.gate.history.records import Entry, case_key
+from tokenrig.gate.history.store import History
 
 DAYS = [date(2024, 1, 1) + timedelta(days) for days in range(40)]
 
@@ -42,7 +44,7 @@ def test_a_day_has_only_its_own_reruns(table):
     file = table([f"a,{day},{value}" for day in DAYS for value in values.get(day, [100])] + ["b,2024-01-01,5"])
     result = backtest(file, "--json")
     assert (result["trials"], result["false_alarm_rate"], result["mean_runs"]) == (10, 0.1, 1.2)
-    assert (result["detection_rate"], result["too_short"]) == (1, ["b"])
+    assert (result["detection_rate"], result["short_series"]) == (1, ["b"])
     assert backtest(file, "--json", "--max-runs", 1)["false_alarm_rate"] == 0.2
     assert backtest(file, "--json", "--tolerance", "25%")["false_alarm_rate"] == 0
     times = backtest(file, "--json", "--lower-is-better")
@@ -87,6 +89,14 @@ def test_a_slowdown_is_a_share(table, share):
         backtest(table([]), "--slowdown", share)
 
 
+def test_a_history_is_replayed_on_the_metrics_and_tolerances_of_its_gate(tmp_path):
+    path = stored(tmp_path / "h.db", *runs(9, tolerances={"ttft.p50": 0.2}))
+    (series,) = backtest(path, "--json")["series"]
+    assert (series["name"], series["tolerance"], series["miss_rate"]) == ("chat [concurrency 8] ttft.p50", 0.2, 1)
+    assert backtest(path, "--json", "--tolerance", "5%")["detection_rate"] == 1
+    assert "These rates are rough" in backtest(path)
+
+
 def test_a_history_is_replayed_in_each_metric_s_direction(tmp_path):
     key = case_key("chat", "cpu", "m", {}, {"concurrency": 8}, simulated=True)
     with History.open(tmp_path / "history.db", create=True) as history:
@@ -96,6 +106,6 @@ def test_a_history_is_replayed_in_each_metric_s_direction(tmp_path):
     result = backtest(history.path, "--json")
     assert (result["trials"], result["false_alarm_rate"], result["simulated"]) == (12, 0, True)
     assert [series["detection_rate"] for series in result["series"]] == [1, 1, 0]  # 10% of 2 ms is under the floor
-    assert "only 0% in chat [concurrency 8] ttft.p50" in backtest(history.path)
+    assert "catches 0.0% in chat [concurrency 8] ttft.p50" in backtest(history.path)
     with pytest.raises(TokenrigError, match="--lower-is-better"):
         backtest(history.path, "--lower-is-better")

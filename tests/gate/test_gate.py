@@ -16,7 +16,7 @@ from support.real import corpus
 
 from tokenrig.analysis import summary
 from tokenrig.gate.cases import load_cases
-from tokenrig.gate.history import History
+from tokenrig.gate.history.store import History
 from tokenrig.gate.options import Options
 from tokenrig.gate.run import run_gate
 from tokenrig.gate.stage_trial import MOST_INVALID_RUNS
@@ -79,7 +79,8 @@ def test_unchanged_passes_and_slower_decode_fails_and_never_becomes_the_baseline
     salts = {json.loads(Path(run, "manifest.json").read_text())["salt"] for run in case.runs}
     assert len(salts) == len(case.runs) > 1
     assert [entry.verdict for entry in recorded(tmp_path) if entry.commit == "slow"] == ["regressed"]
-    assert (tmp_path / "out2/trend.html").exists()
+    assert recorded(tmp_path)[-1].tolerances == {"tpot.p50": 0.05}
+    assert "ttft.p50 (not gated)" in (tmp_path / "out2/trend.html").read_text()
 
     other = gate(suite, overrides={"workload.input_tokens": 17})
     assert other.verdict.exit_code == 3

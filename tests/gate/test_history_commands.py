@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from tokenrig.errors import TokenrigError
-from tokenrig.gate.history import Entry, History
 from tokenrig.gate.history.accepting import accept
 from tokenrig.gate.history.exchange import LONGEST_LINE, jsonl_lines, merge
-from tokenrig.gate.history.records import decode, encode
-from tokenrig.gate.history.series import values_of
+from tokenrig.gate.history.levels import levels
+from tokenrig.gate.history.records import Entry, decode, encode
+from tokenrig.gate.history.series import Series, values_of
+from tokenrig.gate.history.store import History
 from tokenrig.gate.rule import judge, metric_named
 
 RATE = metric_named("output_tokens_per_s")
@@ -25,7 +26,7 @@ LINE = encode(runs(1)[0])
 
 def verdict(path, value):
     with History.open(path) as history:
-        return judge(RATE, values_of(history.baseline(key()), RATE.name), [value] * 6, may_rerun=False).verdict
+        return judge(RATE, values_of(history.series(key()).baseline(), RATE.name), [value] * 6, may_rerun=False).verdict
 
 
 def accepted(path):
@@ -66,12 +67,33 @@ def test_accept_says_what_it_did_and_list_shows_it(tmp_path):
         assert part in said
     chat, young, code = json.loads(history_command("list", path, "--json"))["series"]
     assert (chat["runs"], chat["baseline_runs"], chat["stand_ins"], code["accepts"]) == (11, 2, 3, [])
-    assert chat["metrics"][RATE.name] == {"latest": 80, "baseline": 80, "noise": 0, "drift": None}
+    assert chat["metrics"][RATE.name] == {"latest": 80, "baseline": 80, "noise": 0, "tolerance": 0.05, "drift": None}
     assert young["metrics"][RATE.name]["baseline"] is None
     listed = history_command("list", path, "chat [concurrency 8]")
     assert "safer kernel" in listed
     assert "code" not in listed
     assert "no series" in history_command("accept", path, "chta", "--reason", "x", code=2)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "matches"),
+    [
+        *((text, True) for text in ("chat[1]", "c*", "chat[1] [concurrency 8]", "* [requests 24, concurrency 8]")),
+        *((text, False) for text in ("chat1", "chat[1] [concurrency 80]", "code [concurrency 8]", "* [rate 8]")),
+    ],
+)
+def test_a_pattern_may_give_any_part_of_the_load(pattern, matches):
+    assert replace(key("chat[1]"), load={"concurrency": 8, "requests": 24}).matches(pattern) == matches
+
+
+@pytest.mark.parametrize(
+    ("tolerances", "drifts"), [({RATE.name: 0.05}, True), ({RATE.name: 0.2}, False), ({"ttft.p50": 0.05}, False)]
+)
+def test_drift_is_what_the_gate_would_report(tolerances, drifts):
+    entries = [runs(1, 100 - day / 4, day=day, tolerances=tolerances)[0] for day in range(50)]
+    found = levels(Series.of(key(), entries))
+    assert (found[RATE.name].drift is not None, found[RATE.name].tolerance) == (drifts, tolerances.get(RATE.name))
+    assert next(iter(found)) in tolerances
 
 
 def test_merging_in_any_order_and_again_gives_one_history(tmp_path):

@@ -5,7 +5,7 @@ from datetime import timedelta
 from gate.histories import START, history_command, key, runs, stored
 from report.test_page import MARKUP, browser, visit  # noqa: F401
 
-from tokenrig.gate.history import Accept
+from tokenrig.gate.history.records import Accept
 
 
 def test_the_page_shows_steps_accepts_and_drift_and_markup_stays_text(tmp_path, visit):  # noqa: F811
@@ -26,7 +26,7 @@ def test_the_page_shows_steps_accepts_and_drift_and_markup_stays_text(tmp_path, 
     assert "Drift: slow [concurrency 8]: output_tokens_per_s -" in page.inner_text("header")
     assert "SIMULATED" in page.inner_text("header")
     assert "c000019..c000020" in page.inner_text("#changes")
-    assert f"slots: 4 → {MARKUP}" in page.inner_text("#changes")
+    assert f"slots: 4 -> {MARKUP}" in page.inner_text("#changes")
     assert "c000020 -" in page.text_content("#runs .plot")
     drawn = page.evaluate("document.querySelector('.plot').data")
     baseline = drawn[0]["y"]

@@ -12,8 +12,9 @@ import pytest
 from gate.histories import everything, key, runs, stored
 
 from tokenrig.errors import TokenrigError
-from tokenrig.gate.history import FORMAT, History, case_key
 from tokenrig.gate.history.exchange import jsonl_lines, merge
+from tokenrig.gate.history.records import FORMAT, case_key
+from tokenrig.gate.history.store import History
 
 TESTS = Path(__file__).parents[1]
 PRELUDE = f"import sys; sys.path.insert(0, {str(TESTS)!r}); from gate.histories import *; path = sys.argv[1]\n"
@@ -33,7 +34,7 @@ def test_only_sound_runs_serve_oldest_first(tmp_path):
     sound = runs(3, verdict="seeded") + runs(2, day=9, verdict="improved")
     others = runs(2, 80, "regressed", day=4) + runs(1, 95, "inconclusive", day=7)
     with History.open(stored(tmp_path / "a b?#%.db", *reversed(sound), *others)) as history:
-        assert history.baseline(key()) == sound
+        assert history.series(key()).baseline() == sound
         assert len(history.series(key()).entries) == 8
 
 
@@ -49,7 +50,7 @@ def test_only_sound_runs_serve_oldest_first(tmp_path):
 )
 def test_any_difference_makes_another_series_and_is_named(tmp_path, change, told):
     with History.open(stored(tmp_path / "h.db", *runs(5))) as history:
-        assert history.baseline(key(**change)) == []
+        assert history.series(key(**change)).baseline() == []
         assert history.near_misses(key(**change)) == [told]
 
 
@@ -155,5 +156,5 @@ def test_format_1_opens_whole_as_a_database_and_as_an_export(tmp_path):
     assert merge(Path(copy), [export]) == (0, 12)
     with History.open(copy) as history:
         assert [entry.verdict for entry in history.series(key()).serving()] == ["regressed", "regressed"]
-        assert len(history.baseline(key())) == 5
-        assert len(history.baseline(key(simulated=True))) == 3
+        assert len(history.series(key()).baseline()) == 5
+        assert len(history.series(key(simulated=True)).baseline()) == 3

@@ -12,10 +12,12 @@ import msgspec
 from tokenrig.cli import history_backtest
 from tokenrig.cli.output import show
 from tokenrig.errors import TokenrigError
-from tokenrig.gate.history import History, Series, exchange
+from tokenrig.gate.history import exchange
 from tokenrig.gate.history.accepting import accept
-from tokenrig.gate.history.database import MAGIC
-from tokenrig.gate.render.trend_text import accepted_text, counted, series_data, series_text
+from tokenrig.gate.history.database import is_database
+from tokenrig.gate.history.series import Series
+from tokenrig.gate.history.store import History
+from tokenrig.gate.render.history_text import accepted_text, counted, series_data, series_text
 from tokenrig.record.files import replacing
 from tokenrig.report.text import clean
 
@@ -28,7 +30,8 @@ def _path(name: str) -> Path:
 def command() -> None:
     """List, plot, backtest and re-baseline the history that `tokenrig gate` judges against.
 
-    A PATTERN is a glob on the names of cases, or one series as `list` shows it: 'chat [concurrency 8]', or its id.
+    A PATTERN is a case's name, with * and ? as wildcards. A load may follow it: 'chat* [concurrency 8]'. The id of a
+    series is a pattern too.
     """
 
 
@@ -116,10 +119,8 @@ def _writing(out: Path, *suffixes: str) -> Iterator[None]:
     if out.suffix.lower() not in suffixes:
         raise TokenrigError(f"--out: end the name in {' or '.join(suffixes)}")
     try:
-        if out.is_file():
-            with out.open("rb") as file:
-                if file.read(len(MAGIC)) == MAGIC:
-                    raise TokenrigError(f"--out: {out} is a database; give another file")
+        if out.is_file() and is_database(out):
+            raise TokenrigError(f"--out: {out} is a database; give another file")
         yield
     except OSError as error:
         raise TokenrigError(f"--out: cannot write {out}: {error.strerror or error}; give another file") from None

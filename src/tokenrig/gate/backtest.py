@@ -8,19 +8,13 @@ from typing import Any, NamedTuple
 
 from tokenrig.errors import TokenrigError
 from tokenrig.gate.daily import read_days
-from tokenrig.gate.history import History
-from tokenrig.gate.history.database import MAGIC
-from tokenrig.gate.history.levels import known_metric
+from tokenrig.gate.history.database import is_database
+from tokenrig.gate.history.levels import gated_metrics
 from tokenrig.gate.history.series import values_of
-from tokenrig.gate.rule import MIN_BASELINE_RUNS, NOISE_RUNS, Judgement, Metric, judge, metric_named
+from tokenrig.gate.history.store import History
+from tokenrig.gate.rule import DEFAULT_TOLERANCE, MIN_BASELINE_RUNS, NOISE_RUNS, Judgement, Metric, judge
 
 WARM_UP_DAYS = 30
-
-_TABLE_RERUNS = "a day's further values stand in for them"
-_HISTORY_RERUNS = (
-    "the next recorded runs stand in for them. Only the runs of each baseline are replayed, so those that the gate "
-    "has already failed are left out and the false alarms may be too few"
-)
 
 
 class Trial(NamedTuple):
@@ -56,51 +50,47 @@ class Tally:
         }
 
 
-def backtest(path: Path, slowdown: float, tolerance: float, max_runs: int, lower_is_better: bool) -> dict[str, Any]:
-    """What `tokenrig history backtest --json` prints."""
-    if _is_history(path):
+def backtest(
+    path: Path, slowdown: float, tolerance: float | None, max_runs: int, lower_is_better: bool
+) -> dict[str, Any]:
+    """What `tokenrig history backtest --json` prints. Without `tolerance`, a history's metrics keep their own."""
+    try:
+        is_history = is_database(path)
+    except OSError as error:
+        raise TokenrigError(f"{path}: cannot read it ({error.strerror}); check the file") from None
+    if is_history:
         if lower_is_better:
             raise TokenrigError("--lower-is-better is for a CSV; a history knows each metric's direction: leave it out")
-        series, reruns = _history_series(path, tolerance, max_runs), _HISTORY_RERUNS
+        series = _history_series(path, tolerance, max_runs)
         needed = f"a baseline of more than {MIN_BASELINE_RUNS} runs; record more"
     else:
-        metric = Metric("value", not lower_is_better, tolerance)
+        metric = Metric("value", not lower_is_better, tolerance or DEFAULT_TOLERANCE)
         series = [_Series(name, metric, daily_trials(days)) for name, days in read_days(path).items()]
-        reruns, needed = _TABLE_RERUNS, f"more than {WARM_UP_DAYS} days, which serve as history; give a longer one"
+        needed = f"more than {WARM_UP_DAYS} days, which serve as history; give a longer one"
     tallies = [(each, replay(each.metric, each.trials, slowdown, max_runs)) for each in series]
     if not (judged := [(each, tally) for each, tally in tallies if tally.runs]):
         raise TokenrigError(f"{path}: no series has {needed}")
     return sum((tally for _, tally in judged), Tally()).rates() | {
         "slowdown": slowdown,
-        "tolerance": tolerance,
         "max_runs": max_runs,
-        "reruns": reruns,
+        "source": "history" if is_history else "csv",
         "simulated": any(each.simulated for each, _ in judged),
-        "too_short": [each.name for each, tally in tallies if not tally.runs],
-        "series": [{"name": each.name} | tally.rates() for each, tally in judged],
+        "short_series": [each.name for each, tally in tallies if not tally.runs],
+        "series": [{"name": each.name, "tolerance": each.metric.tolerance} | tally.rates() for each, tally in judged],
     }
 
 
-def _is_history(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(len(MAGIC)) == MAGIC
-    except OSError as error:
-        raise TokenrigError(f"{path}: cannot read it ({error.strerror}); check the file") from None
-
-
-def _history_series(path: Path, tolerance: float, max_runs: int) -> list[_Series]:
+def _history_series(path: Path, tolerance: float | None, max_runs: int) -> list[_Series]:
     with History.open(path) as history:
         return [
             _Series(
                 f"{series.key.label} {name}",
-                metric_named(name, tolerance),
+                metric,
                 commit_trials(values_of(series.serving(), name), max_runs),
                 series.key.simulated,
             )
             for series in history.all_series()
-            for name in series.metric_names
-            if known_metric(name)
+            for name, metric in gated_metrics(series, tolerance).items()
         ]
 
 

@@ -15,7 +15,7 @@ import msgspec
 
 from tokenrig.errors import TokenrigError
 from tokenrig.gate.cases import Case
-from tokenrig.gate.history import Entry
+from tokenrig.gate.history.records import Entry
 from tokenrig.gate.options import Options
 from tokenrig.gate.results import CaseResult
 from tokenrig.plan.secrets import public_plan

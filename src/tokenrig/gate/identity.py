@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from tokenrig.gate.cases import Case
-from tokenrig.gate.history import CaseKey, case_key
+from tokenrig.gate.history.records import CaseKey, case_key
 from tokenrig.load.machine import describe_machine
 from tokenrig.plan.secrets import public_plan
 from tokenrig.runner.result import Run

@@ -15,7 +15,7 @@ from tokenrig.errors import TokenrigError
 from tokenrig.gate import folder
 from tokenrig.gate.against import judge_against
 from tokenrig.gate.cases import Case, chosen
-from tokenrig.gate.history import History
+from tokenrig.gate.history.store import History
 from tokenrig.gate.identity import current_branch, current_commit
 from tokenrig.gate.options import Options
 from tokenrig.gate.precheck import check_cases

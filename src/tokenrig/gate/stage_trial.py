@@ -6,7 +6,7 @@ from statistics import median
 
 from tokenrig.analysis.distribution import Figures
 from tokenrig.gate.hard_rules import value_of
-from tokenrig.gate.history import CaseKey, Entry
+from tokenrig.gate.history.records import CaseKey, Entry
 from tokenrig.gate.history.series import values_of
 from tokenrig.gate.results import MetricResult, MetricVerdict, worst_of
 from tokenrig.gate.rule import Judgement, Metric, judge

@@ -9,7 +9,8 @@ from tokenrig.gate import changes
 from tokenrig.gate.cases import Case
 from tokenrig.gate.folder import Done, next_free
 from tokenrig.gate.hard_rules import broken_rule, distortion, is_sound, metrics_of
-from tokenrig.gate.history import Entry, History
+from tokenrig.gate.history.records import Entry
+from tokenrig.gate.history.store import History
 from tokenrig.gate.identity import stage_keys
 from tokenrig.gate.options import Options
 from tokenrig.gate.results import CaseResult, MetricResult, MetricVerdict, Outcome, worst_of
@@ -129,6 +130,7 @@ class Trial:
             key=stage.key,
             verdict="seeded" if verdict == "no_baseline" else verdict,
             metrics=stage.medians(),
+            tolerances={metric.name: metric.tolerance for metric in stage.judged},
             commit=self.bench.options.commit,
             branch=self.bench.branch,
             server_options=changes.server_options(self.runs[0].manifest),

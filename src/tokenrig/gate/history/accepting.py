@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from statistics import median
 
 from tokenrig.errors import TokenrigError
-from tokenrig.gate.history.levels import baseline_of, known_metric
+from tokenrig.gate.history.levels import known_metric, level_of
 from tokenrig.gate.history.records import Accept, Entry
 from tokenrig.gate.history.series import Series, values_of
 from tokenrig.gate.history.store import History
@@ -23,7 +23,11 @@ class Accepted:
     def moves(self) -> dict[str, tuple[float | None, float | None]]:
         """Each metric's old and new level."""
         old, new = self.before.serving(), self.after.serving()
-        return {name: (_level(old, name), _level(new, name)) for name in new[-1].metrics}
+        return {
+            name: (level_of(old, name), level_of(new, name))
+            for name in self.after.metric_names
+            if name in new[-1].metrics
+        }
 
 
 def accept(history: History, pattern: str, reason: str) -> list[Accepted]:
@@ -73,16 +77,10 @@ def _belongs(entry: Entry, metric: Metric, chosen: list[Entry], old: list[Entry]
     past = [metric.log(each) for each in values_of(old, metric.name)[-NOISE_RUNS:]]
     noise = noise_of(past) if len(past) >= MIN_BASELINE_RUNS else 0
     reach = max(metric.tolerance / 2 * level, _SAME_LEVEL_DEVIATIONS * noise * level, metric.floor)
-    before = _level(old, metric.name)
+    before = level_of(old, metric.name)
     # In a noisy series the two levels overlap: a run that passed stays with the old one if that is nearer.
     if before is not None and entry.sound and not chosen[0].sound:
         moved = abs(level - before) > max(metric.tolerance * before, metric.floor)
         if moved and abs(value - before) <= abs(value - level):
             return False
     return abs(value - level) <= reach
-
-
-def _level(entries: list[Entry], name: str) -> float | None:
-    if not (values := values_of(entries, name)):
-        return None
-    return baseline_of(known_metric(name), values) or median(values)

@@ -88,6 +88,11 @@ def explained(path: Path) -> Iterator[None]:
         raise damaged(path, "it holds unreadable text") from None
 
 
+def is_database(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
 def damaged(path: Path, cause: object) -> TokenrigError:
     cause = " ".join(str(cause).split())[:200]
     return TokenrigError(f"the history {path} is damaged ({cause}); restore a copy, or merge an export into a new file")

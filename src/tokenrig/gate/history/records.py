@@ -6,20 +6,22 @@ import math
 import uuid
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct, field
 
+from tokenrig.gate.patterns import matches_any
+
 FORMAT = 1
 
-EntryVerdict = Literal["pass", "improved", "seeded", "no_baseline", "regressed", "inconclusive"]
+EntryVerdict = Literal["pass", "improved", "seeded", "regressed", "inconclusive"]
 
 _DEEPEST = 64
 _Id = Annotated[str, Meta(min_length=1, max_length=200)]
 _Time = Annotated[datetime, Meta(tz=True)]
 _Value = Annotated[float, Meta(ge=0, le=1e18)]
+_Share = Annotated[float, Meta(gt=0, lt=1)]
 _Ratio = Annotated[float, Meta(ge=1e-6, le=1e6)]
 
 
@@ -51,7 +53,11 @@ class CaseKey(Struct, frozen=True, forbid_unknown_fields=True):
         return f"{self.name} [{self.load_text}]" if self.load_text else self.name
 
     def matches(self, pattern: str) -> bool:
-        return pattern in (self.name, self.label, self.id) or fnmatchcase(self.name, pattern)
+        """By its id, or by a pattern for its name, which any parts of its load may follow: `chat* [concurrency 8]`."""
+        if pattern in (self.id, self.label) or matches_any(pattern, [self.name]):
+            return True
+        name, bracket, load = pattern.removesuffix("]").rpartition(" [")
+        return bool(bracket) and matches_any(name, [self.name]) and {*load.split(", ")} <= {*self.load_text.split(", ")}
 
 
 class _Record(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -66,15 +72,12 @@ class Entry(_Record, frozen=True, kw_only=True, tag="run"):
 
     verdict: EntryVerdict
     metrics: dict[str, _Value]
+    tolerances: dict[str, _Share] = {}  # of the metrics that were gated
     commit: str | None = None
     branch: str | None = None
     server_options: dict[str, Any] = {}
     server_metrics: dict[str, Any] = {}
     run: str | None = None  # its folder
-
-    @property
-    def simulated(self) -> bool:
-        return self.key.simulated
 
     @property
     def sound(self) -> bool:

@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from statistics import median
 
 from msgspec.structs import replace
 
 from tokenrig.gate.history.records import Accept, CaseKey, Entry, Record
-from tokenrig.gate.rule import MIN_BASELINE_RUNS
+from tokenrig.gate.rule import DEFAULT_TOLERANCE, MIN_BASELINE_RUNS
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,18 @@ class Series:
 
     @property
     def metric_names(self) -> list[str]:
-        return sorted({name for entry in self.entries for name in entry.metrics})
+        """The gated ones first."""
+        return sorted(self._names, key=lambda name: (name not in self.tolerances, name))
+
+    @cached_property
+    def tolerances(self) -> dict[str, float]:
+        """Of the metrics that the latest run was gated on. If it does not say, as in an import, of all."""
+        latest = self.entries[-1].tolerances if self.entries else {}
+        return latest or dict.fromkeys(self._names, DEFAULT_TOLERANCE)
+
+    @property
+    def _names(self) -> set[str]:
+        return {name for entry in self.entries for name in entry.metrics}
 
     def before(self, moment: datetime) -> "Series":
         entries = [entry for entry in self.entries if entry.at < moment]

@@ -11,7 +11,7 @@ import msgspec
 
 from tokenrig.errors import TokenrigError
 from tokenrig.gate.history import database
-from tokenrig.gate.history.records import CaseKey, Entry, Record, decode, encode
+from tokenrig.gate.history.records import CaseKey, Record, decode, encode
 from tokenrig.gate.history.series import Series
 
 _MOST_DIFFERENCES = 4
@@ -40,10 +40,6 @@ class History:
         with self.writing():
             return sum(map(self._insert, records))
 
-    def baseline(self, key: CaseKey) -> list[Entry]:
-        """The runs to judge against, oldest first."""
-        return self.series(key).baseline()
-
     def series(self, key: CaseKey) -> Series:
         rows = self._column("SELECT body FROM records WHERE series = ?", key.id)
         try:
@@ -52,7 +48,6 @@ class History:
             raise database.damaged(self.path, error) from None
 
     def all_series(self, pattern: str = "*") -> Iterator[Series]:
-        """`pattern` is a glob on the case's name, or a series' label or id."""
         keys = self._keys(self._column("SELECT key FROM series ORDER BY name, id"))
         return (self.series(key) for key in sorted(keys, key=_order) if key.matches(pattern))
 

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-from tokenrig.gate.history import Series
+from tokenrig.gate.changes import option_changes
 from tokenrig.gate.history.levels import Level, known_metric, levels
+from tokenrig.gate.history.series import Series
+from tokenrig.gate.render.history_text import LEVEL_HEADINGS, level_cells, setting
 from tokenrig.gate.render.trend_charts import SHOWN_RUNS, Step, series_chart, short_commit, steps
-from tokenrig.gate.render.trend_text import setting
+from tokenrig.gate.render.words import option_change
 from tokenrig.report.figures import figure
 from tokenrig.report.page.frame import Cell, Opening, Section, Table, View, write_frame
 
@@ -36,12 +38,10 @@ def write_trend(path: Path, subject: str, every: Iterable[Series]) -> None:
     """Each series needs a run with a metric."""
     shown = list(every)
     labels = [series.key.label for series in shown]
-    trends = [
-        _Trend(series, label if labels.count(label) == 1 else f"{label} {series.key.id[:6]}", levels(series), [])
-        for series, label in zip(shown, labels, strict=True)
-    ]
-    for trend in trends:
-        trend.steps.extend(steps(trend.series))
+    trends = []
+    for series, label in zip(shown, labels, strict=True):
+        unique = label if labels.count(label) == 1 else f"{label} {series.key.id[:6]}"
+        trends.append(_Trend(series, unique, levels(series), list(steps(series))))
     trends.sort(key=lambda trend: (not trend.regressed, not trend.drifts))
     write_frame(path, _opening(subject, trends), [_charts(trends), _changes(trends), _standing(trends)])
 
@@ -92,13 +92,8 @@ def _events(trend: _Trend) -> Iterator[tuple[datetime, list[Cell]]]:
         metric = known_metric(step.metric)
         tone = "" if not metric else "good" if (step.after > step.before) == metric.higher_is_better else "bad"
         commits = "..".join(dict.fromkeys(filter(None, map(short_commit, (step.last_before, step.first_after)))))
-        old, new = step.last_before.server_options, step.first_after.server_options
-        options = [
-            f"{name}: {old.get(name, 'unset')} → {new.get(name, 'unset')}"
-            for name in old | new
-            if old.get(name) != new.get(name)
-        ]
-        detail = Cell("; ".join([f"{figure(step.before)} → {figure(step.after)}", *options])[:500])
+        options = map(option_change, option_changes(step.last_before.server_options, step.first_after.server_options))
+        detail = Cell("; ".join([f"{figure(step.before)} -> {figure(step.after)}", *options])[:500])
         event = Cell(f"{step.metric} {step.change}", tone=tone)
         yield step.first_after.at, [Cell(trend.label), event, Cell(commits), detail]
 
@@ -113,10 +108,9 @@ def _standing(trends: list[_Trend]) -> Section:
             last = Cell("accepted")
         start = [Cell(trend.label, setting(trend.series.key)), last, Cell(f"{len(entries):,}")]
         for name, level in trend.levels.items():
-            noise = Cell("-" if level.noise is None else f"{level.noise:.1%}")
-            drift = Cell("-") if level.drift is None else Cell(f"{level.drift:+.1%}", tone="warn")
-            rows.append([*start, Cell(name), Cell(figure(level.baseline)), noise, Cell(figure(level.latest)), drift])
+            *cells, drift = level_cells(level)
+            rows.append([*start, Cell(name), *map(Cell, cells), Cell(drift, tone="warn" if level.drift else "")])
             start = [Cell("")] * len(start)
-    names = ("Series", "Latest run", "Runs", "Metric", "Baseline", "Noise", "Latest", "Drift")
+    names = ("Series", "Latest run", "Runs", "Metric", *map(str.capitalize, LEVEL_HEADINGS))
     note = "Times are in milliseconds. Noise is the deviation of one run."
     return Section("Baselines", note, table=Table([("", name) for name in names], rows, words=(0, 1, 3)))

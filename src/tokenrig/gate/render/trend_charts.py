@@ -7,10 +7,10 @@ from itertools import pairwise
 from statistics import median
 from typing import Any
 
-from tokenrig.gate.history import Accept, Entry, Series
-from tokenrig.gate.history.levels import baseline_of, known_metric
-from tokenrig.gate.history.series import values_of
-from tokenrig.gate.rule import DEFAULT_TOLERANCE, NOISE_RUNS
+from tokenrig.gate.history.levels import baseline_of, gated_metrics, known_metric, level_of
+from tokenrig.gate.history.records import Accept, Entry
+from tokenrig.gate.history.series import Series, values_of
+from tokenrig.gate.rule import NOISE_RUNS, Metric
 from tokenrig.gate.trend import change_points
 from tokenrig.report.figures import figure
 from tokenrig.report.page.frame import Chart, numbers
@@ -54,10 +54,12 @@ def series_chart(series: Series, found: list[Step]) -> Chart:
     baselines = list(_baselines(series, runs))
     first, last = runs[0], runs[-1]
     room = max(1, len(runs) / 50)
-    panels = [_panel(name, runs, baselines, found) for name in series.metric_names]
-    if accepts := [_accept_marks(series, accept) for accept in series.accepts if accept.at >= first[1].at]:
-        for panel in panels:
-            panel["series"] += [marks for each in accepts if (marks := each.get(panel["title"]))]
+    gated = gated_metrics(series)
+    accepts = [_accept_marks(series, accept) for accept in series.accepts if accept.at >= first[1].at]
+    panels = []
+    for name in series.metric_names:
+        panels.append(panel := _panel(name, gated.get(name), runs, baselines, found))
+        panel["series"] += [marks[name] for marks in accepts if name in marks]
     return {
         "x": {
             "title": f"Runs, from {first[1].at:%Y-%m-%d} to {last[1].at:%Y-%m-%d}",
@@ -83,16 +85,19 @@ def _baselines(series: Series, runs: _Numbered) -> Iterator[list[Entry]]:
         known = Series(series.key, [*known.serving(), entry][-NOISE_RUNS:], known.accepts[-1:])
 
 
-def _panel(name: str, runs: _Numbered, baselines: list[list[Entry]], found: list[Step]) -> dict[str, Any]:
-    metric = known_metric(name)
+def _panel(
+    name: str, gated: Metric | None, runs: _Numbered, baselines: list[list[Entry]], found: list[Step]
+) -> dict[str, Any]:
+    metric = gated or known_metric(name)
     x = [number for number, _ in runs]
     level = [baseline_of(metric, values_of(baseline, name)[-NOISE_RUNS:]) for baseline in baselines]
     drawn: list[dict[str, Any]] = []
-    if metric and any(level):
+    if any(level):
         drawn.append({"name": "baseline", "color": "muted", "x": x, "y": numbers(level)})
+    if gated and any(level):
+        label = f"tolerance ({gated.tolerance * 100:g}%)"
         for side in (1, -1):
-            edge = numbers(each * (1 + side * metric.tolerated(each)) if each else None for each in level)
-            label = f"default tolerance ({DEFAULT_TOLERANCE:.0%})"
+            edge = numbers(each * (1 + side * gated.tolerated(each)) if each else None for each in level)
             drawn.append({"name": label, "color": "muted", "dash": True, "x": x, "y": edge})
     measured = [(number, entry) for number, entry in runs if name in entry.metrics]
     drawn.append({"name": "runs", "color": "c0", "small": True, **_points(name, measured)})
@@ -106,8 +111,9 @@ def _panel(name: str, runs: _Numbered, baselines: list[list[Entry]], found: list
         for step in found
         if step.metric == name
     ]
-    unit = " ms" if metric and metric.floor else ""
-    return {"title": name, "y": {"unit": unit, "tight": True}, "series": drawn, "lines": lines}
+    unit = " ms" if metric and metric.is_time else ""
+    title = name if gated else f"{name} (not gated)"
+    return {"title": title, "y": {"unit": unit, "tight": True}, "series": drawn, "lines": lines}
 
 
 def _points(name: str, runs: _Numbered) -> dict[str, Any]:
@@ -128,8 +134,5 @@ def _accept_marks(series: Series, accept: Accept) -> dict[str, dict[str, Any]]:
     runs = [entry for entry in series.entries if entry.id in accept.runs]
     hover = f"accepted {accept.at:%Y-%m-%d}\n{accept.reason[:120]}"
     mark = {"name": "accepted", "color": "c3", "marks": ["dot"], "x": [x], "hover": [hover]}
-    return {
-        name: {**mark, "y": numbers([baseline_of(known_metric(name), values) or median(values)])}
-        for name in series.metric_names
-        if (values := values_of(runs, name))
-    }
+    accepted = {name: level_of(runs, name) for name in series.metric_names}
+    return {name: {**mark, "y": numbers([level])} for name, level in accepted.items() if level is not None}

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from tokenrig.gate.results import CaseResult, GateResult, MetricResult, WaiverNote
+from tokenrig.gate.results import CaseResult, GateResult, MetricResult, OptionChange, WaiverNote
 from tokenrig.gate.rule import metric_named
 from tokenrig.report.figures import figure, latency, load_label
 from tokenrig.report.text import clean
@@ -52,10 +52,14 @@ def remarks(case: CaseResult) -> Iterator[str]:
             where = f"{metric.metric} at {load_label(metric.load)}"
             yield clean(f"Drift: {where} is {_change(metric.drift)} from the accepted baseline")
     for option in case.option_changes:
-        yield f"Option changed: {clean(option.key, 200)}: {_setting(option.before)} -> {_setting(option.after)}"
+        yield f"Option changed: {option_change(option)}"
     for moved in case.server_changes:
         where = f"{clean(moved.metric, 200)} at {load_label(moved.load)}"
         yield f"Moved in the server: {where}: {_reading(moved.before)} -> {_reading(moved.after)}"
+
+
+def option_change(option: OptionChange) -> str:
+    return f"{clean(option.key, 200)}: {_setting(option.before)} -> {_setting(option.after)}"
 
 
 def waiver_line(note: WaiverNote) -> str:

@@ -1,17 +1,19 @@
 """A history for terminals and scripts."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 import msgspec
 
-from tokenrig.gate.history import CaseKey, Series
 from tokenrig.gate.history.accepting import Accepted
-from tokenrig.gate.history.levels import levels
+from tokenrig.gate.history.levels import Level, levels
+from tokenrig.gate.history.records import CaseKey
+from tokenrig.gate.history.series import Series
 from tokenrig.gate.rule import MIN_BASELINE_RUNS
 from tokenrig.report.figures import figure
 from tokenrig.report.text import clean, styled
+
+LEVEL_HEADINGS = ("baseline", "noise", "tolerance", "latest", "drift")
 
 
 def counted(number: int, noun: str) -> str:
@@ -20,6 +22,17 @@ def counted(number: int, noun: str) -> str:
 
 def setting(key: CaseKey) -> str:
     return ", ".join(filter(None, ("SIMULATED" if key.simulated else "", key.model, key.hardware)))
+
+
+def level_cells(level: Level) -> list[str]:
+    """The cells under LEVEL_HEADINGS."""
+    return [
+        figure(level.baseline),
+        "-" if level.noise is None else f"{level.noise:.1%}",
+        "not gated" if level.tolerance is None else f"{level.tolerance * 100:g}%",
+        figure(level.latest),
+        "-" if level.drift is None else f"{level.drift:+.1%}",
+    ]
 
 
 def series_data(series: Series) -> dict[str, Any]:
@@ -31,8 +44,8 @@ def series_data(series: Series) -> dict[str, Any]:
         "regressed_runs": sum(entry.verdict == "regressed" for entry in series.entries),
         "baseline_runs": measured,
         "stand_ins": len(series.baseline()) - measured,
-        "last_run": series.entries[-1].at if series.entries else None,
-        "metrics": {name: asdict(level) for name, level in levels(series).items()},
+        "last_run_at": series.entries[-1].at if series.entries else None,
+        "metrics": levels(series),
         "accepts": [{"at": accept.at, "reason": accept.reason} for accept in series.accepts],
     }
 
@@ -50,12 +63,8 @@ def series_text(series: Series) -> str:
     lines = [_heading(series.key), f"  {runs}"]
     if series.accepts:
         lines.append(f"  accepted {series.accepts[-1].at:%Y-%m-%d}: {clean(series.accepts[-1].reason, 300)}")
-    rows = [("", "baseline", "noise", "latest", "drift")]
-    for name, level in data["metrics"].items():
-        noise = "-" if level["noise"] is None else f"{level['noise']:.1%}"
-        drift = "-" if level["drift"] is None else f"{level['drift']:+.1%}"
-        rows.append((clean(name, 60), figure(level["baseline"]), noise, figure(level["latest"]), drift))
-    return "\n".join(lines + _table(rows))
+    rows = [(clean(name, 60), *level_cells(level)) for name, level in data["metrics"].items()]
+    return "\n".join(lines + _table([("", *LEVEL_HEADINGS), *rows]))
 
 
 def accepted_text(accepted: Accepted) -> str:
