@@ -1,7 +1,8 @@
 """Phrases that the messages of every layer share."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
+from typing import Any
 
 _LEAST_LIKENESS = 0.75
 _LONGEST_COMPARED = 240
@@ -11,6 +12,13 @@ def first_few(names: Sequence[str], most: int, separator: str = ", ") -> str:
     """Such as "a, b and 3 more"."""
     rest = len(names) - most
     return separator.join(names[:most]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def load_label(load: Mapping[str, Any]) -> str:
+    rate, speedup, concurrency = load.get("rate"), load.get("speedup"), load.get("concurrency")
+    if not (rate or speedup):
+        return f"concurrency {concurrency}"
+    return (f"rate {rate:g}/s" if rate else f"replay x{speedup:g}") + (f", cap {concurrency}" if concurrency else "")
 
 
 def near_miss(written: str, known: Collection[str]) -> str | None:

@@ -22,7 +22,7 @@ def test_known_answers(figures):
         request(100, (1, 2), status="failed", kind="truncated", message="closed"),
     ]
     stage = figures(records, load={"concurrency": 2, "requests": 3}, workers=[WorkerHealth(0, 3 * MS, 0.25)])
-    assert (stage["load"], stage["shape"]) == ({"concurrency": 2}, {"requests": 3})
+    assert (stage["load"], stage["settings"]) == ({"concurrency": 2}, {"requests": 3})
     assert list(stage["ttft_ms"].values()) == [2, 30, 10, 30, 46, 48, 49.6, 50]
     assert [stage[name]["mean"] for name in ("ttfa_ms", "e2e_ms", "tpot_ms")] == [45, 65, 7.5]
     assert [stage["itl_ms"][name] for name in ("count", "min", "p50", "max")] == [6, 10, 10, 20]

@@ -33,7 +33,7 @@ def test_what_was_not_measured_gives_no_answer(tmp_path):
     stage = figures(tmp_path, series(events=(), last_ns=MS), goodput=["ttft < 1s", "e2e < 1s"], checks=checks)
     assert stage["goodput"]["limits"] == {"ttft < 1s": None, "e2e < 1s": 1}
     assert [check["passed"] for check in stage["checks"]] == [None] * 3
-    assert stage["cost_per_million_tokens"] is stage["energy_per_million_tokens_j"] is None
+    assert stage["cost_per_million_output_tokens"] is stage["energy_per_million_output_tokens_j"] is None
 
 
 def test_a_check_on_whole_conversations(tmp_path):
@@ -60,9 +60,9 @@ def test_one_wave_has_no_steady_window(tmp_path):
 def test_cost_energy_and_shares_of_throughput(tmp_path):
     hardware = {"name": "box\x1b[2J", "gpus": 2, "price_per_hour": 3.6, "power_w": 100}
     summary = summarize(store(tmp_path, series(), plan={"hardware": hardware}))
-    keys = ("output_tokens_per_s_per_user", "output_tokens_per_s_per_gpu", "cost_per_million_tokens")
+    keys = ("output_tokens_per_s_per_user", "output_tokens_per_s_per_gpu", "cost_per_million_output_tokens")
     assert [summary["stages"][0][key] for key in keys] == pytest.approx([100, 25, 20])
-    assert summary["stages"][0]["energy_per_million_tokens_j"] == pytest.approx(2e6)
+    assert summary["stages"][0]["energy_per_million_output_tokens_j"] == pytest.approx(2e6)
     text = final_report(summary, tmp_path)
     assert "Hardware: box" in text
     assert "2.0M" in text

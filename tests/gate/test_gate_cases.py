@@ -100,7 +100,7 @@ def test_a_series_follows_the_data_and_not_its_place(tmp_path):
     def keys(place, text, port):
         (data := tmp_path / place).write_text(text)
         plan = {"target": {"url": f"http://127.0.0.1:{port}"}, "workload": {"data": str(data)}, "salt": place}
-        stages = [{"load": {"concurrency": 1}, "shape": {}}] * 2
+        stages = [{"load": {"concurrency": 1}, "settings": {}}] * 2
         run = SimpleNamespace(summary={"model": f"/{place}/m.gguf", "simulated": False, "stages": stages})
         return list(stage_keys(cases_of(tmp_path, {"a": plan})[0], run))
 

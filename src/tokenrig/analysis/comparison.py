@@ -7,7 +7,7 @@ from tokenrig.analysis.comparison_metrics import Figures, Sample, compare_loads,
 from tokenrig.analysis.comparison_setup import cache_difference, caveats, setup_differences, setup_of, workload_keys
 from tokenrig.analysis.verdict import FAILED, NO_ANSWER
 from tokenrig.record.model import FORMAT
-from tokenrig.wording import first_few
+from tokenrig.wording import first_few, load_label
 
 _EXIT_CODES = {"better": 0, "same": 0, "worse": FAILED, "inconclusive": NO_ANSWER}
 _MOST_NAMED = 3
@@ -113,7 +113,7 @@ def _explained(verdict: str, comparison: Figures) -> str:
 def _named(loads: list[Figures], verdict: str) -> str:
     found = []
     for load in loads:
-        where = ", ".join(f"{key} {value:g}" for key, value in load["load"].items())
+        where = load_label(load["load"])
         for metric in load["metrics"]:
             if metric["verdict"] == verdict and metric["change"] is not None:
                 words = f"{metric['label']} {metric['change']:+.0%}" + (f" at {where}" if loads[1:] else "")

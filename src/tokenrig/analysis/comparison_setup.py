@@ -16,7 +16,7 @@ def setup_of(manifest: Figures, summary: Figures) -> Figures:
     if plan.get("deployment"):
         # Its addresses have a new port each time.
         server = {key: value for key, value in server.items() if key not in ("url", "metrics", "deployment")}
-    stages = [_spelled(stage["load"] | stage["shape"]) for stage in summary["stages"]]
+    stages = [_spelled(stage["load"] | stage["settings"]) for stage in summary["stages"]]
     parts = {
         "model": server.pop("model", None),
         "server": server,

@@ -31,7 +31,7 @@ def measure(stage: StageRecord, samples: Samples) -> Figures:
     cut = total(samples.cut["output_tokens"])
     return {
         "load": load_of(stage.load),
-        "shape": {key: value for key, value in stage.load.items() if key not in _LOAD_KEYS},
+        "settings": {key: value for key, value in stage.load.items() if key not in _LOAD_KEYS},
         "complete": complete,
         "duration_s": seconds,
         **counts,

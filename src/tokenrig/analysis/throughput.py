@@ -99,6 +99,6 @@ def _economics(hardware: dict[str, Any], figures: Figures) -> Figures:
     millions_per_s = ratio(tokens_per_s, 1e6)
     return {
         "output_tokens_per_s_per_gpu": ratio(tokens_per_s, hardware.get("gpus") or server.get("gpus")),
-        "cost_per_million_tokens": ratio(ratio(hardware.get("price_per_hour"), 3600), millions_per_s),
-        "energy_per_million_tokens_j": ratio(watts, millions_per_s),
+        "cost_per_million_output_tokens": ratio(ratio(hardware.get("price_per_hour"), 3600), millions_per_s),
+        "energy_per_million_output_tokens_j": ratio(watts, millions_per_s),
     }

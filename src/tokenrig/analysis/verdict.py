@@ -9,6 +9,7 @@ from tokenrig.analysis.samples import CLIENT_RESOURCES
 from tokenrig.analysis.transfer import NO_TRANSFER, UNPROVEN
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.checks import Check, allowed_failures, parse_check
+from tokenrig.wording import load_label
 
 FAILED = 1
 NO_ANSWER = 3
@@ -77,8 +78,7 @@ def _wrong_service(summary: Figures) -> Iterator[str]:
 
 def _named(summary: Figures) -> Iterator[tuple[str, Figures]]:
     for number, stage in enumerate(summary["stages"], 1):
-        load = ", ".join(f"{key} {value:.10g}" for key, value in stage["load"].items())
-        yield f"stage {number} ({load})", stage
+        yield f"stage {number} ({load_label(stage['load'])})", stage
 
 
 def _own_failures(part: Figures) -> int:
@@ -102,7 +102,7 @@ def _failures(summary: Figures, plan: dict[str, Any]) -> Iterator[str]:
         yield "The server stopped serving requests, so the run ended early."
     failed, _, finished = _tally(summary)
     limit = plan.get("max_failures", 0)
-    if failed > round(allowed_failures(limit, finished), 6):
+    if failed > allowed_failures(limit, finished):
         in_warmup = summary["warmup"]["requests"]["failed"] if summary["warmup"] else 0
         where = f" ({in_warmup:,} in the warm-up)" if in_warmup else ""
         yield f"{failed:,} of {finished:,} requests failed{where}" + (f", over the limit of {limit}." if limit else ".")

@@ -6,8 +6,7 @@ from statistics import median
 from tokenrig.analysis.comparison_setup import flattened
 from tokenrig.analysis.distribution import Figures
 from tokenrig.gate.results import MetricResult, OptionChange, ServerChange
-from tokenrig.report.figures import load_label
-from tokenrig.wording import first_few
+from tokenrig.wording import first_few, load_label
 
 _VOLATILE = ("host", "hosts", "port", "devices", "ready_timeout", "stop_timeout")
 _NOT_OPTIONS = ("url", "metrics", "deployment", "model")

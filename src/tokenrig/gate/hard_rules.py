@@ -9,7 +9,7 @@ from tokenrig.gate.cases import Case
 from tokenrig.gate.rule import Metric, metric_named
 from tokenrig.plan.checks import parse_check
 from tokenrig.plan.target import APIS_WITHOUT_TEXT
-from tokenrig.report.figures import load_label
+from tokenrig.wording import load_label
 
 
 def value_of(metric: str, stage: Figures) -> float | None:

@@ -30,7 +30,7 @@ def stage_keys(case: Case, run: Run) -> Iterator[CaseKey]:
     hardware = plan.hardware.name or _local_hardware()
     earlier: list[dict[str, Any]] = []
     for stage in run.summary["stages"]:
-        load = stage["load"] | stage["shape"] | around
+        load = stage["load"] | stage["settings"] | around
         repeat = {"repeat": earlier.count(load)} if load in earlier else {}
         earlier.append(load)
         yield case_key(case.name, hardware, model, workload, load | repeat, simulated=run.summary["simulated"])

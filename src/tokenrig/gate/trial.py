@@ -18,11 +18,11 @@ from tokenrig.gate.rule import LEVEL_RUNS, MIN_BASELINE_RUNS
 from tokenrig.gate.servers import Servers
 from tokenrig.gate.stage_trial import StageTrial
 from tokenrig.record.progress import View
-from tokenrig.report.figures import load_label
 from tokenrig.runner.result import Run
 from tokenrig.runner.run import finished
 from tokenrig.runner.session import open_session
 from tokenrig.runner.signals import Signals
+from tokenrig.wording import load_label
 
 
 @dataclass

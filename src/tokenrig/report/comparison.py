@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from tokenrig.report.figures import EXIT_STYLES, SIMULATED, Figures, figure, latency, load_label
+from tokenrig.report.figures import EXIT_STYLES, SIMULATED, Figures, figure, latency
 from tokenrig.report.text import WIDTH, clean, paragraph, styled, wrapped
+from tokenrig.wording import load_label
 
 HEADINGS = ("load", "figure", "A", "B", "change", "interval", "verdict")
 _STYLES = {"worse": "bad", "better": "good"}

@@ -35,7 +35,7 @@ _REQUESTS = pa.schema(
     ]
 )
 # Their keys come from the run, and would make other columns for each.
-_NOT_COLUMNS = ("failures", "cancellations", "token_sources", "shape")
+_NOT_COLUMNS = ("failures", "cancellations", "token_sources", "settings")
 
 
 def write_requests(file: BinaryIO, suffix: str, runs: Sequence[LabelledRun]) -> None:

@@ -98,12 +98,5 @@ def clock(seconds: float) -> str:
     return f"{minutes}:{whole:02}" if minutes < 60 else f"{minutes // 60}:{minutes % 60:02}:{whole:02}"
 
 
-def load_label(load: Figures) -> str:
-    rate, speedup, concurrency = load.get("rate"), load.get("speedup"), load.get("concurrency")
-    if not (rate or speedup):
-        return f"concurrency {concurrency}"
-    return (f"rate {rate:g}/s" if rate else f"replay x{speedup:g}") + (f", cap {concurrency}" if concurrency else "")
-
-
 def failure_counts(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{n} {clean(kind, 40)}" for kind, n in sorted(counts.items(), key=lambda item: -item[1]))

@@ -9,8 +9,9 @@ from typing import Any
 
 from tokenrig.record.model import WARMUP, Finding
 from tokenrig.record.progress import Progress, SilentView, View
-from tokenrig.report.figures import clock, failure_counts, figure, latency, load_label
+from tokenrig.report.figures import clock, failure_counts, figure, latency
 from tokenrig.report.text import clean, styled
+from tokenrig.wording import load_label
 
 PLAIN_EVERY_S = 5.0
 REDRAW_EVERY_S = 0.5

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 
 from tokenrig.report.comparison import HEADINGS, method, metric_rows, setup_rows, side_line
-from tokenrig.report.figures import OUTCOMES, SIMULATED, Figures, check_outcome, figure, latency, load_label, stage_mark
+from tokenrig.report.figures import OUTCOMES, SIMULATED, Figures, check_outcome, figure, latency, stage_mark
 from tokenrig.report.text import clean
 from tokenrig.report.transfer import output_check_lines, transfer_groups, transfer_rows
+from tokenrig.wording import load_label
 
 _LATENCIES = {"TTFT": "ttft_ms", "TPOT": "tpot_ms", "e2e": "e2e_ms"}
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}

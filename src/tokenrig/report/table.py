@@ -13,7 +13,6 @@ from tokenrig.report.figures import (
     checked_value,
     count,
     figure,
-    load_label,
     milliseconds,
     per_success,
     stage_mark,
@@ -24,7 +23,7 @@ from tokenrig.report.server import server_block
 from tokenrig.report.text import WIDTH, clean, paragraph, styled, wrapped
 from tokenrig.report.throughput import throughput_blocks
 from tokenrig.report.transfer import transfer_blocks
-from tokenrig.wording import first_few
+from tokenrig.wording import first_few, load_label
 
 _LATENCIES = {"TTFT": "ttft_ms", "TPOT": "tpot_ms", "ITL": "itl_ms", "e2e": "e2e_ms"}
 _MESSAGE_LIMIT = 300

@@ -14,7 +14,7 @@ _COLUMNS: dict[str, dict[str, tuple[str, ...]]] = {
         "tok/s": ("goodput", "output_tokens_per_s"),
     },
     "tok/s each": {"user": ("output_tokens_per_s_per_user",), "GPU": ("output_tokens_per_s_per_gpu",)},
-    "per 1M tokens": {"cost": ("cost_per_million_tokens",), "joules": ("energy_per_million_tokens_j",)},
+    "per 1M tokens": {"cost": ("cost_per_million_output_tokens",), "joules": ("energy_per_million_output_tokens_j",)},
 }
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from tokenrig.gate.results import CaseResult, GateResult, MetricResult, OptionChange, WaiverNote
 from tokenrig.gate.rule import metric_named
-from tokenrig.report.figures import figure, latency, load_label
+from tokenrig.report.figures import figure, latency
 from tokenrig.report.text import clean
+from tokenrig.wording import load_label
 
 HEADINGS = ("load", "metric", "baseline", "value", "change", "noise", "samples", "verdict")
 NUMBERS = range(2, 7)

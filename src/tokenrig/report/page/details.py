@@ -9,10 +9,10 @@ from tokenrig.analysis import charts
 from tokenrig.analysis.distribution import Floats
 from tokenrig.analysis.server import series as server_series
 from tokenrig.record.model import WARMUP
-from tokenrig.report.figures import load_label
 from tokenrig.report.page.curves import checks_of, spans_decades
 from tokenrig.report.page.frame import COLORS, Chart, Section, View, color, numbers
 from tokenrig.report.page.runs import LATENCIES, Shown
+from tokenrig.wording import load_label
 
 # These bound the size of the page.
 _MOST_STAGES = 120

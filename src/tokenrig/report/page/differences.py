@@ -1,10 +1,10 @@
 """A comparison's own sections."""
 
 from tokenrig.report.comparison import change, metric_rows
-from tokenrig.report.figures import load_label
 from tokenrig.report.page.frame import Cell, Chart, Section, Table, View
 from tokenrig.report.page.runs import Figures
 from tokenrig.report.page.tables import setting
+from tokenrig.wording import load_label
 
 _TONES = {"better": "good", "worse": "bad"}
 

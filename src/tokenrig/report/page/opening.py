@@ -2,10 +2,10 @@
 
 import re
 
-from tokenrig.report.figures import EXIT_STYLES, figure, latency, load_label, percent
+from tokenrig.report.figures import EXIT_STYLES, figure, latency, percent
 from tokenrig.report.page.frame import Cell, Opening
 from tokenrig.report.page.runs import LATENCIES, Figures, Shown
-from tokenrig.wording import first_few
+from tokenrig.wording import first_few, load_label
 
 _MOST_NAMED = 5
 
@@ -92,7 +92,7 @@ def _figures(stage: Figures) -> list[tuple[str, Cell]]:
             figures.append((LATENCIES[key][1], Cell(median, f"median; p99 {tail}")))
     if goodput := stage.get("goodput"):
         figures.append(("Goodput", Cell(percent(goodput["share"]), "of requests met every limit")))
-    if (cost := stage.get("cost_per_million_tokens")) is not None:
+    if (cost := stage.get("cost_per_million_output_tokens")) is not None:
         figures.append(("Cost", Cell(figure(cost), "per million output tokens")))
     return figures
 

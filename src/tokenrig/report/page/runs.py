@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenrig.record.model import Manifest
 from tokenrig.record.reader import StoredRun
-from tokenrig.report.figures import load_label
+from tokenrig.wording import load_label
 
 Figures = dict[str, Any]
 

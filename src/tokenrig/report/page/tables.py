@@ -28,8 +28,8 @@ _OPTIONAL: dict[tuple[str, str], tuple[Callable[[Figures], float | None], Callab
     ("Tok/s for each", "GPU"): (lambda s: s.get("output_tokens_per_s_per_gpu"), figure),
     ("Goodput", "share"): (lambda s: value_at(s, "goodput", "share"), percent),
     ("Goodput", "req/s"): (lambda s: value_at(s, "goodput", "requests_per_s"), figure),
-    ("Per million tokens", "cost"): (lambda s: s.get("cost_per_million_tokens"), figure),
-    ("Per million tokens", "joules"): (lambda s: s.get("energy_per_million_tokens_j"), figure),
+    ("Per million tokens", "cost"): (lambda s: s.get("cost_per_million_output_tokens"), figure),
+    ("Per million tokens", "joules"): (lambda s: s.get("energy_per_million_output_tokens_j"), figure),
 }
 
 
