@@ -12,7 +12,8 @@ from tokenrig.deploy.link.findings import findings
 from tokenrig.deploy.link.shape import implied_transfer, kv_cache
 from tokenrig.errors import TokenrigError
 from tokenrig.kvlink import nixl
-from tokenrig.kvlink.protocols import transports
+from tokenrig.kvlink.protocols import through_host, transports
+from tokenrig.kvlink.ucx import advice_for
 
 LLAMA = {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096}
 TABLES = """
@@ -96,6 +97,40 @@ def test_the_transport_is_that_of_the_peer_and_the_length():
     assert transports(TABLES, "read", "host", [4096]) == ["tcp/eth0"]
     assert transports(TABLES, "read", "host", [4097]) == ["rc_mlx5/mlx5_0:1", "rc_mlx5/mlx5_1:1"]
     assert transports(TABLES, "write", "host", [4096]) == []
+
+
+@pytest.mark.parametrize("between", ["|\n[1.0] [h:1:0]   |", "|"], ids=["two lines", "one line"])
+@pytest.mark.parametrize(
+    ("row", "same_host", "advice"),
+    [
+        ("zero-copy | cuda_ipc/cuda", True, None),
+        ("zero-copy | rc_mlx5/mlx5_0:1", False, None),
+        ("software emulation | sysv/memory", True, "cuda_ipc"),
+        ("software emulation | tcp/lo", True, "cuda_ipc"),
+        ("software emulation | rc_mlx5/mlx5_0:1", False, "GPUDirect"),
+        ("zero-copy | tcp/eth0", False, "GPUDirect"),
+    ],
+)
+def test_gpu_payload_that_goes_through_the_host_is_a_fallback(between, row, same_host, advice):
+    title = "remote memory read by ucp_get*(multi) into cuda/GPU0 from cuda/dev[0]"
+    log = f"{TABLES}| a intra-node cfg#2 {between} {title} |\n| 0..64 | copy-out | posix/memory |\n| 65..inf | {row} |"
+    link = {"payload": transports(log, "read", "gpu", [4096]), "through_host": through_host(log, "read", 4096)}
+    assert link == {"payload": [row.split()[-1]], "through_host": bool(advice)}
+    found = findings(link | {"same_host": same_host, "same_gpu": False, "active_messages": None, "interfaces": None})
+    assert [(each["kind"], advice in each["advice"]) for each in found] == [("gpu_fallback", True)] * bool(advice)
+    assert transports(log, "read", "host", [4096]) == ["tcp/eth0"]
+    assert through_host(log, "write", 4096) is None
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Invalid UCX_TLS=tcp for NIXL UCX backend: NVIDIA GPU(s) are present",
+        "VRAM memory is detected as host by UCX. UCX is likely not configured with CUDA/ROCm support.",
+    ],
+)
+def test_nixls_complaints_about_gpus_get_a_fix(line):
+    assert "UCX_TLS" in advice_for(line)
 
 
 @settings(derandomize=True, deadline=None)

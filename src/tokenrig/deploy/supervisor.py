@@ -1,7 +1,6 @@
 """Starting a deployment in order, watching it, and stopping it."""
 
 import os
-import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -20,7 +19,7 @@ from tokenrig.deploy.machine import this_machine
 from tokenrig.deploy.readiness import is_foreign, taken_port, why_unhealthy
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.deployment import Deployment
-from tokenrig.plan.secrets import public_command, public_env, scrub
+from tokenrig.plan.secrets import is_secret_name, public_command, public_env, scrub
 
 LOGS = "logs"  # the folder's name in a run directory
 
@@ -29,7 +28,6 @@ Notify = Callable[[str], None]
 _NOTE_EVERY_S = 15.0
 # A client may see a connection close a moment before the guardian sees the exit.
 _CRASH_NEWS_S = 0.5
-_SECRET_VARIABLE = re.compile(r"(^|_)(API_?KEY|ACCESS_KEY|SECRET|PASSWORD|TOKEN)$")
 _SHORTEST_INHERITED_SECRET = 8
 
 
@@ -53,7 +51,7 @@ class Running:
         inherited = (
             value
             for name, value in os.environ.items()
-            if _SECRET_VARIABLE.search(name) and len(value) >= _SHORTEST_INHERITED_SECRET
+            if is_secret_name(name) and len(value) >= _SHORTEST_INHERITED_SECRET
         )
         self.secrets = tuple(sorted({*secrets, *layout.secrets, *inherited}, key=len, reverse=True))
         self._notify, self._interrupted = notify, interrupted

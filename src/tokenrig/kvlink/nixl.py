@@ -85,14 +85,13 @@ class Agent:
         local: Sequence[Span],
         remote: Sequence[Span],
         *,
+        notice: bytes,
+        timeout: float,
         gpus: tuple[int, int] | None = None,
-        notice: bytes = b"",
-        timeout: float = 30,
     ) -> float:
         """Blocks until the spans have moved, and returns the seconds from posting to completion.
 
-        For GPU memory, `gpus` has our ordinal and the peer's. The peer then finds `notice`, unless it is empty, among
-        its `notices`.
+        The peer then finds `notice` among its `notices`. For GPU memory, `gpus` has our ordinal and the peer's.
         """
         agent = self._agent
         with _attempt(operation):

@@ -19,33 +19,40 @@ _TITLES: dict[Traffic, str] = {
 _MEMORIES: dict[Memory, str] = {"host": "host memory", "gpu": "cuda"}
 _SCOPE = re.compile(r"(\S+) cfg#\d+")
 _RANGE = re.compile(r"(\d{1,20})([KMGT]?)(?:\.\.(?:(\d{1,20})([KMGT]?)|(inf)))?")
-_THROUGH_HOST = re.compile(r"software emulation|copy-in|copy-out|cuda_copy|frag host")
+_HOST_LANE = re.compile(r"tcp/|\w+/memory|cuda_copy/")
+_HOST_METHOD = re.compile(r"software emulation|copy-in|copy-out|cuda_copy|frag host")
 _LANE = re.compile(r"\b[a-z]\w*/[\w.:-]+")
 
 
 def transports(log_text: str, traffic: Traffic, memory: Memory, lengths: Iterable[int]) -> list[str]:
     """Such as ["cma/memory"]: what carries messages of these lengths to a peer. Empty if the log does not say."""
-    return sorted({lane for _, lanes in _choices(log_text, traffic, memory, lengths) for lane in _LANE.findall(lanes)})
+    return sorted({lane for _, lanes in _choices(log_text, traffic, memory, lengths) for lane in lanes})
 
 
-def through_host(log_text: str, traffic: Traffic, lengths: Iterable[int]) -> bool | None:
-    """Whether GPU memory is copied to the host on its way, for any of these lengths. None if the log does not say."""
-    methods = [method for method, _ in _choices(log_text, traffic, "gpu", lengths)]
-    return any(map(_THROUGH_HOST.search, methods)) if methods else None
+def through_host(log_text: str, traffic: Traffic, length: int) -> bool | None:
+    """Whether GPU memory of this length is copied to the host on its way. None if the log does not say."""
+    verdicts = [
+        bool(_HOST_METHOD.search(method)) or all(map(_HOST_LANE.match, lanes))
+        for method, lanes in _choices(log_text, traffic, "gpu", [length])
+        if lanes
+    ]
+    return any(verdicts) if verdicts else None
 
 
-def _choices(log_text: str, traffic: Traffic, memory: Memory, lengths: Iterable[int]) -> Iterator[tuple[str, str]]:
+def _choices(
+    log_text: str, traffic: Traffic, memory: Memory, lengths: Iterable[int]
+) -> Iterator[tuple[str, list[str]]]:
     """The method and the lanes in each row that applies."""
     lengths, title = set(lengths), re.compile(_TITLES[traffic] + _MEMORIES[memory])
     to_peer = wanted = False
     for line in log_text.splitlines():
         cells = [cell.strip() for cell in line.split("|")[1:-1]]
-        if len(cells) == 1 and (scope := _SCOPE.search(cells[0][-100:])):
-            to_peer, wanted = scope[1] != "self", False
-        elif len(cells) == 1:
-            wanted = wanted or (to_peer and bool(title.match(cells[0])))
+        if len(cells) in (1, 2):  # older versions put the scope and the title on one line
+            if scope := _SCOPE.search(cells[0][-100:]):
+                to_peer, wanted = scope[1] != "self", False
+            wanted = wanted or (to_peer and bool(title.match(cells[-1])))
         elif len(cells) == 3 and wanted and any(_covers(cells[0], length) for length in lengths):
-            yield cells[1], cells[2]
+            yield cells[1], _LANE.findall(cells[2])
 
 
 def _covers(cell: str, length: int) -> bool:

@@ -11,15 +11,11 @@ from contextlib import ExitStack
 
 from tokenrig.deploy.link import messages as m
 from tokenrig.kvlink.ucx import DEFAULT_ENV, advice_for
+from tokenrig.plan.secrets import public_env
 
 GRACE_S = 2  # so that the innermost wait is the one to time out, and gives the reason
 _MAX_LOG = 16 << 20
-_SECRET = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD)(_|$)", re.IGNORECASE)
 _COMPLAINT = re.compile(r"UCX +(?:ERROR|WARN) +(?!unused env|\(set UCX_WARN)(.+)")
-
-
-def shown_env(given: Mapping[str, str]) -> dict[str, str]:
-    return {name: "***" if _SECRET.search(name) else value for name, value in given.items()}
 
 
 def effective_env(given: Mapping[str, str]) -> dict[str, str]:
@@ -69,7 +65,7 @@ class LocalEnd:
         self._running.callback(process.kill)
         self._channel = m.Channel(ours, "the NIXL process", self._timeout + GRACE_S)
         ready = m.expect(self._channel.ask(request), m.Ready)
-        ready.env = shown_env(env)
+        ready.env = public_env(env, ())
         return ready
 
     def _explained(self, reason: str) -> m.Failed:

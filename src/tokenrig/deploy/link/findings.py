@@ -27,7 +27,8 @@ def findings(link: Mapping[str, Any]) -> Iterator[dict[str, str]]:
         yield _finding(
             "gpu_fallback",
             f"The payload fell back to a slow path: copied to host memory, then over {', '.join(link['payload'])}.",
-            "Allow cuda_ipc in UCX_TLS, and let each end see both GPUs. Containers must share their PID namespace."
+            "Allow cuda_ipc in UCX_TLS, and let each end see both GPUs. "
+            "Without NVLink, reads may need UCX_CUDA_IPC_ENABLE_GET_ZCOPY=on."
             if link["same_host"]
             else "A direct path between hosts needs an RDMA device in UCX_NET_DEVICES, and GPUDirect RDMA.",
         )

@@ -8,12 +8,13 @@ from statistics import median
 from typing import Any
 
 from tokenrig.deploy.link import messages as m
-from tokenrig.deploy.link.end import LocalEnd, effective_env, shown_env
+from tokenrig.deploy.link.end import LocalEnd, effective_env
 from tokenrig.deploy.link.findings import findings
 from tokenrig.deploy.link.remote import Address, connected
 from tokenrig.deploy.link.shape import implied_transfer
 from tokenrig.kvlink.nixl import Memory, Operation
 from tokenrig.kvlink.protocols import through_host, transports
+from tokenrig.plan.secrets import public_env
 
 _NOTICE_BYTES = 16
 _End = LocalEnd | m.Channel
@@ -77,10 +78,10 @@ def _exit_code(links: Sequence[Mapping[str, Any]]) -> int:
 
 
 def _blank(given: Mapping[str, str]) -> dict[str, Any]:
-    name = " ".join(f"{key}={value}" for key, value in shown_env(given).items()) or "default"
+    name = " ".join(f"{key}={value}" for key, value in public_env(given, ()).items()) or "default"
     return {
         "name": name,
-        "env": shown_env(effective_env(given)),
+        "env": public_env(effective_env(given), ()),
         "sizes": [],
         "findings": [],
         **dict.fromkeys(("peer_env", "same_host", "gpus", "same_gpu", "payload", "through_host", "active_messages")),
@@ -140,7 +141,7 @@ def _conclude(trial: Trial, log: str, link: dict[str, Any]) -> None:
     lengths = {min(size, trial.block) for size in sizes} | {size % trial.block for size in sizes if size % trial.block}
     link["payload"] = transports(log, trial.operation, trial.memory, lengths) or None
     if trial.memory == "gpu":
-        link["through_host"] = through_host(log, trial.operation, lengths)
+        link["through_host"] = through_host(log, trial.operation, max(lengths))
     link["active_messages"] = transports(log, "active messages", "host", [_NOTICE_BYTES]) or None
     link["findings"] = list(findings(link))
     if trial.kv_cache and not link["failure"]:
