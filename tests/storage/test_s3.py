@@ -61,6 +61,7 @@ def test_round_trip(site, first, tmp_path):
         ("s3://results/new", {"AWS_ENDPOINT_URL": "http://127.0.0.1:9"}, "does not answer"),
         ("s3://results/new", {"AWS_ENDPOINT_URL": "http://a:wrong-secret@127.0.0.1"}, "endpoint is malformed"),
         ("s3://results/all runs/a=1", {}, "already holds a run"),
+        ("s3:/results/new", {}, "expected s3://BUCKET/PREFIX"),
         ("s3://a:wrong-secret@results/new", {}, "expected s3://BUCKET/PREFIX"),
     ],
 )
@@ -122,7 +123,8 @@ def test_gate(site, tmp_path):
     assert "Uploaded to s3://results/gate" in output
     (local,) = (tmp_path / "runs").iterdir()
     site.run("tokenrig", "report", local, "--upload", "s3://results/gate")
-    site.run("tokenrig", "report", f"s3://results/gate/{next(local.rglob('manifest.json')).parent.relative_to(local)}")
+    advice = site.run("tokenrig", "report", "s3://results/gate", code=2)
+    site.run("tokenrig", "report", "s3://results/gate" + advice.partition("as by adding ")[2].strip())
 
 
 def test_sigterm_still_uploads(site, tmp_path):

@@ -26,27 +26,25 @@ _KEPT_CHARACTERS = 2000
 
 
 def check_output(
-    plan: Plan, routes: Sequence[Route], hidden: tuple[str, ...], when: str, should_end: Callable[[], object] = bool
-) -> Iterator[CheckedReply]:
-    for route in routes:
-        yield from _check_server(plan, route, hidden, when, should_end)
-
-
-def _check_server(
-    plan: Plan, route: Route, hidden: tuple[str, ...], when: str, should_end: Callable[[], object]
+    plan: Plan,
+    routes: Sequence[Route],
+    hidden: tuple[str, ...],
+    when: str,
+    should_end: Callable[[], bool] = lambda: False,
 ) -> Iterator[CheckedReply]:
     wanted = plan.has_prefill_workers if plan.output_check is None else plan.output_check
-    if not (wanted and APIS[route.api].generates):
+    if not (wanted and APIS[routes[0].api].generates):
         return
-    with http_client(route) as client:
-        for question in wanted if isinstance(wanted, list) else _fresh(_workers(plan)):
-            if should_end():
-                return
-            text, problem = _ask(client, route, question)
-            if problem and route.name:
-                problem += f" (at {route.name})"
-            prompt, text = (scrub(each, hidden)[:_KEPT_CHARACTERS] for each in (question.prompt, text))
-            yield CheckedReply(when, prompt, text, problem and scrub(problem, hidden))
+    for route in routes:
+        with http_client(route) as client:
+            for question in wanted if isinstance(wanted, list) else _fresh(_workers(plan)):
+                if should_end():
+                    return
+                text, problem = _ask(client, route, question)
+                if problem and route.name:
+                    problem += f" (at {route.name})"
+                prompt, text = (scrub(each, hidden)[:_KEPT_CHARACTERS] for each in (question.prompt, text))
+                yield CheckedReply(when, prompt, text, problem and scrub(problem, hidden))
 
 
 def _workers(plan: Plan) -> int:

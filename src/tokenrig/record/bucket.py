@@ -30,7 +30,8 @@ VIRTUAL_HOSTS = "AWS_VIRTUAL_HOSTED_STYLE_REQUEST"
 
 
 def is_bucket_url(place: object) -> TypeGuard[str]:
-    return isinstance(place, str) and place.startswith(("s3://", "gs://"))
+    """Also one that is misspelt, as pathlib's `s3:/b` is: taken for a folder, it would vanish with the pod."""
+    return isinstance(place, str) and place.lower().startswith(("s3:/", "gs:/"))
 
 
 def is_plain_name(name: str) -> bool:

@@ -154,9 +154,20 @@ def _listed(bucket: Bucket) -> dict[str, _File]:
     objects, folders = bucket.children()
     if INDEX in objects:
         return _whole(bucket)
+    if (objects or folders) and (part := _part_of_an_upload(bucket)):
+        return part
+    if len(folders) > _MOST_RUNS:
+        raise TokenrigError(f"{bucket.url} has over {_MOST_RUNS} folders; give the prefix of one run")
+    found = {f"{inner}/{name}": file for inner in folders for name, file in _whole(bucket.below(inner)).items()}
+    if not found:
+        raise TokenrigError(f"{bucket.url} holds no uploaded run: it has no {INDEX}; give the URL that --out was given")
+    return found
+
+
+def _part_of_an_upload(bucket: Bucket) -> dict[str, _File]:
+    """The files under the prefix, as the nearest upload above it lists them."""
     outer = bucket
-    found: dict[str, _File] = {}
-    while outer.prefix and (objects or folders) and not found:
+    while outer.prefix:
         outer = replace(outer, prefix=outer.prefix.rpartition("/")[0])
         try:
             is_upload = _read_index(outer)
@@ -164,14 +175,8 @@ def _listed(bucket: Bucket) -> dict[str, _File]:
             break
         if is_upload:
             start = bucket.prefix.removeprefix(outer.prefix).lstrip("/") + "/"
-            found = {name.removeprefix(start): file for name, file in _whole(outer).items() if name.startswith(start)}
-    if not found and len(folders) > _MOST_RUNS:
-        raise TokenrigError(f"{bucket.url} has over {_MOST_RUNS} folders; give the prefix of one run")
-    for inner in [] if found else folders:
-        found |= {f"{inner}/{name}": file for name, file in _whole(bucket.below(inner)).items()}
-    if not found:
-        raise TokenrigError(f"{bucket.url} holds no uploaded run: it has no {INDEX}; give the URL that --out was given")
-    return found
+            return {name.removeprefix(start): file for name, file in _whole(outer).items() if name.startswith(start)}
+    return {}
 
 
 def _whole(bucket: Bucket) -> dict[str, _File]:

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from tokenrig.analysis.summary import summarize
 from tokenrig.errors import TokenrigError
+from tokenrig.record import files
 from tokenrig.record.reader import StoredRun, seal
 from tokenrig.report.page import PAGE, write_page
 from tokenrig.runner.result import Run
@@ -27,7 +29,7 @@ class NotSaved(TokenrigError):
 
 def finish_run(path: str | os.PathLike[str], done: Mapping[int, dict[str, Any]] | None = None) -> Run:
     """Seal the records and write the summary and the page. `done` has the stages that are already summarised."""
-    stored = StoredRun.open(path)
+    stored = _opened(path)
     failure = None
     try:
         seal(path)
@@ -46,7 +48,18 @@ def finish_run(path: str | os.PathLike[str], done: Mapping[int, dict[str, Any]] 
 
 def read_run(path: str | os.PathLike[str]) -> Run:
     """Summarise a run without changing its folder."""
-    return _summarised(StoredRun.open(path), None)
+    return _summarised(_opened(path), None)
+
+
+def _opened(path: str | os.PathLike[str]) -> StoredRun:
+    folder = Path(os.path.expanduser(path))
+    if not os.path.exists(folder / files.MANIFEST):
+        # A folder of runs, or a gate's.
+        inner = sorted(each.parent for depth in ("*", "cases/*/*") for each in folder.glob(f"{depth}/{files.MANIFEST}"))
+        if inner:
+            example = inner[0].relative_to(folder)
+            raise TokenrigError(f"{folder} holds runs, but is not one; name one of them, as by adding /{example}")
+    return StoredRun.open(folder)
 
 
 def _summarised(stored: StoredRun, done: Mapping[int, dict[str, Any]] | None) -> Run:

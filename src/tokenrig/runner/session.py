@@ -119,7 +119,7 @@ def open_session(
     sized = plan.model_copy(update={"load": Load(stages=[heaviest])}) if heaviest else plan
     with ExitStack() as stack:
         # The workers start first, and import while the server is being started and checked.
-        crew = stack.enter_context(closing(_start_crew(plan, sized.load)))
+        crew = stack.enter_context(closing(_start_crew(plan, sized.load, view)))
         writer = None
         if plan.deployment and not running:
             if plan.deployment.engine != "sim":
@@ -169,10 +169,10 @@ def open_session(
         _end_run(session, running)
 
 
-def _start_crew(plan: Plan, load: Load) -> Crew:
+def _start_crew(plan: Plan, load: Load, view: View) -> Crew:
     stages = load.resolved_stages(bool(plan.workload.data))
     if plan.load.ray:
-        return RayCrew(plan.load.ray, plan.load.workers, stages)
+        return RayCrew(plan.load.ray, plan.load.workers, stages, view.note)
     return LocalCrew(range(plan.load.workers or default_workers(stages, usable_cpus() - bool(plan.deployment))))
 
 

@@ -7,6 +7,7 @@ import asyncio
 import os
 import socket
 import sys
+import textwrap
 import threading
 import time
 from collections.abc import Callable
@@ -143,7 +144,7 @@ def _join(address: str) -> None:
     try:
         ray.init(address, log_to_driver=False, logging_level="ERROR", runtime_env=_NORMAL_PRIORITY)
     except Exception as error:  # Ray raises many kinds; a version mismatch is a RuntimeError.
-        cause = " ".join(str(error).split())[:400]
+        cause = textwrap.shorten(str(error), 400, placeholder=" ...")
         raise TokenrigError(
             f"--ray: cannot join the cluster at {address} ({cause}); "
             "run tokenrig on one of its nodes, with the same Python and Ray"

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -92,7 +92,7 @@ class _Bridge:
                 raise TokenrigError(f"--ray: {self._ending()}")
             if time.monotonic() > give_up:
                 raise TokenrigError(
-                    f"--ray: the cluster at {self._address} gave no answer for {seconds:g} s; check `ray status`"
+                    f"--ray: no answer from {self._address} for {seconds:g} s; check the address, and `ray status`"
                 )
             wait_for_any([self._control], 0.25)
         if isinstance(message, Refusal):
@@ -138,8 +138,9 @@ class RemoteWorker:
 class RayCrew:
     head_start_ns = 300_000_000
 
-    def __init__(self, address: str, size: int | None, stages: Sequence[Stage]) -> None:
+    def __init__(self, address: str, size: int | None, stages: Sequence[Stage], notify: Callable[[str], None]) -> None:
         check_cluster(address)
+        notify(f"Joining the Ray cluster ({address}).")
         raise_file_limit()
         self._bridge = _Bridge(address)
         self.workers: list[RemoteWorker] = []
