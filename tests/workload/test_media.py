@@ -14,6 +14,7 @@ from tokenrig.plan.media import Audio, Images, Video
 from tokenrig.workload.conversation import Call, Filler, Media, Message, ReplyTo, Source
 from tokenrig.workload.media import content_part
 from tokenrig.workload.media_parts import with_media
+from tokenrig.workload.synthetic import Synthetic
 
 ITEMS = [("a", "salt"), ("b", "salt"), ("a", "pepper"), ("a", "salt")]
 
@@ -169,3 +170,12 @@ def test_mp4_without_pyav_names_the_extra(monkeypatch):
     with pytest.raises(ValidationError, match=r"tokenrig\[video\]"):
         Video()
     assert Video(format="png_frames").frames == 10
+
+
+def test_a_long_conversation_holds_each_message_once():
+    plain = Synthetic(10, 5, 0, turns=200, max_context=1500)
+    for made in (plain, with_media(plain, traffic(1), 0)):
+        *earlier, last = made.conversation(0, 0)
+        assert len({id(call.messages.log) for call in (*earlier[1:], last)}) == 1
+        assert [message.call for message in last.messages if isinstance(message, ReplyTo)] == list(range(100, 199))
+    assert [len(media_in(message)) for message in list(last.messages)[::2]] == [1] * 100

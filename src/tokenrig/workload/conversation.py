@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 
@@ -46,8 +47,24 @@ class Message:
 
 
 @dataclass(slots=True)
+class History:
+    """A later turn's messages: `opening`, then a stretch of the log that the turns of a conversation share.
+
+    A copy for each turn would make the cost of a conversation grow with the square of its length.
+    """
+
+    opening: tuple[Message | ReplyTo, ...]
+    log: list[Message | ReplyTo]
+    start: int
+    end: int
+
+    def __iter__(self) -> Iterator[Message | ReplyTo]:
+        return chain(self.opening, self.log[self.start : self.end])
+
+
+@dataclass(slots=True)
 class Call:
-    messages: tuple[Message | ReplyTo, ...]
+    messages: tuple[Message | ReplyTo, ...] | History
     input_tokens: int | None  # of the whole prompt, with each live reply at its requested length
     output_tokens: int | None
     after: tuple[int, ...] = ()  # earlier calls that must succeed first

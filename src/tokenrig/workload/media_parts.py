@@ -1,13 +1,14 @@
 """Adds pictures, sounds and films to the conversations of any source."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, TypeGuard
 
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.distribution import Mix
 from tokenrig.plan.media import Audio, Images, Video, sides
-from tokenrig.workload.conversation import Call, Conversation, Filler, Media, Message, Part, ReplyTo, Source
+from tokenrig.plan.workload import Traffic
+from tokenrig.workload.conversation import Conversation, Filler, History, Media, Message, Part, ReplyTo, Source
 from tokenrig.workload.draws import draw_count
 from tokenrig.workload.media import warm
 
@@ -29,22 +30,13 @@ _LEAST_FILE_BYTES = 1024
 _COUNTS_SAMPLED = 20
 
 
-class MediaPlan(Protocol):
-    @property
-    def images(self) -> Images | None: ...
-    @property
-    def audio(self) -> Audio | None: ...
-    @property
-    def video(self) -> Video | None: ...
-
-
-def with_media(source: Source, traffic: MediaPlan, seed: int, scope: str = "") -> Source:
+def with_media(source: Source, traffic: Traffic, seed: int, scope: str = "") -> Source:
     """`scope` keeps apart the media of a mix's members."""
-    sections = _sections(traffic)
+    sections = sorted(filter(None, (traffic.images, traffic.video, traffic.audio)), key=lambda each: each.position)
     if not sections:
         return source
     calls = source.conversation(0, 0)
-    turns = len(list(_questions(calls[-1], len(calls) - 1)))
+    turns = len(list(_questions(calls[-1].messages, len(calls) - 1)))
     size = sum(_turn_bytes(section, seed) * (1 if section.shared else turns) for section in sections)
     if size > _MOST_REQUEST_BYTES:
         raise TokenrigError(
@@ -62,10 +54,6 @@ def _turn_bytes(section: _Section, seed: int) -> float:
     pixels = max(width * height for width, height in map(sides, section.size))
     frames = section.frames if isinstance(section, Video) else 1
     return count * frames * max(_LEAST_FILE_BYTES, pixels * _BYTES_PER_PIXEL[_FILE_FORMATS[section.format]])
-
-
-def _sections(traffic: MediaPlan) -> list[_Section]:
-    return sorted(filter(None, (traffic.images, traffic.video, traffic.audio)), key=lambda section: section.position)
 
 
 def _shapes(section: _Section) -> list[Media]:
@@ -94,26 +82,31 @@ class _WithMedia(Source):
     def conversation(self, stage: int, index: int) -> Conversation:
         calls = self._source.conversation(stage, index)
         by_turn = [self._draw(False, f"{stage}/{index}/{turn}", f"turn {turn}", index) for turn in range(len(calls))]
-        for turn, call in enumerate(calls):
-            messages = list(call.messages)
-            for at, message, its_turn in _questions(call, turn):
-                # In the last part, since those before it may be shared on purpose.
-                parts = message.parts or ("",)
-                messages[at] = replace(message, parts=(*parts[:-1], *_spliced(parts[-1], by_turn[its_turn])))
-            self._add_shared(messages)
-            call.messages = tuple(messages)
+        plain = log = list[Message | ReplyTo]()
+        # From the end, since a log belongs to the last turn that uses it.
+        for turn, call in reversed(list(enumerate(calls))):
+            if isinstance(history := call.messages, History):
+                if history.log is not plain:
+                    plain, log = history.log, _with_own(history.log, turn, by_turn)
+                asks = (at + 1 for at in range(history.start, history.end) if _is_question(log[at]))
+                rest = next(asks, history.start)
+                opening = self._with_shared([*history.opening, *log[history.start : rest]])
+                call.messages = History(opening, log, rest, history.end)
+            else:
+                call.messages = self._with_shared(_with_own(call.messages, turn, by_turn))
         return calls
 
-    def _add_shared(self, messages: list[Message | ReplyTo]) -> None:
+    def _with_shared(self, messages: list[Message | ReplyTo]) -> tuple[Message | ReplyTo, ...]:
         """Chat templates seldom take media in a system message, so it opens the first user message."""
         first = messages[0] if messages else None
         prefix = first.parts[0] if isinstance(first, Message) and first.role == "system" and first.parts else None
         group = prefix.key if isinstance(prefix, Filler) and "prefix/" in prefix.key else ""
         items = [item for _, items in self._draw(True, f"shared/{group}", f"group {group}", 0) for item in items]
         for at, message in enumerate(messages):
-            if isinstance(message, Message) and message.role == "user":
+            if _is_question(message):
                 messages[at] = replace(message, parts=(*items, *message.parts))
-                return
+                break
+        return tuple(messages)
 
     def _draw(self, shared: bool, key: str, what: str, index: int) -> _Placed:
         placed = []
@@ -133,10 +126,24 @@ class _WithMedia(Source):
         return placed
 
 
-def _questions(call: Call, turn: int) -> Iterator[tuple[int, Message, int]]:
+def _is_question(message: Message | ReplyTo) -> TypeGuard[Message]:
+    return isinstance(message, Message) and message.role == "user"
+
+
+def _with_own(messages: Iterable[Message | ReplyTo], turn: int, by_turn: list[_Placed]) -> list[Message | ReplyTo]:
+    """The messages up to `turn`, each turn's question with that turn's media."""
+    changed = list(messages)
+    for at, message, its_turn in _questions(messages, turn):
+        # In the last part, since those before it may be shared on purpose.
+        parts = message.parts or ("",)
+        changed[at] = replace(message, parts=(*parts[:-1], *_spliced(parts[-1], by_turn[its_turn])))
+    return changed
+
+
+def _questions(messages: Iterable[Message | ReplyTo], turn: int) -> Iterator[tuple[int, Message, int]]:
     """The user message that each turn ended with: its place, itself, and the turn."""
     asked = None
-    for at, message in enumerate(call.messages):
+    for at, message in enumerate(messages):
         if isinstance(message, ReplyTo):
             if asked:
                 yield *asked, message.call

@@ -1,12 +1,13 @@
 """Conversations of synthetic text: shared prefixes, turns, and batches of documents."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.distribution import Curve, Distribution, Mix, highest
 from tokenrig.plan.values import MAX_TOKENS
-from tokenrig.workload.conversation import Call, Conversation, Filler, Longest, Message, ReplyTo, Source
+from tokenrig.workload.conversation import Call, Conversation, Filler, History, Longest, Message, ReplyTo, Source
 from tokenrig.workload.draws import draw, draw_count, uniforms
 
 # Looking further for the longest prompt would delay the start.
@@ -84,7 +85,7 @@ class Synthetic(Source):
         texts = tuple(Message("user", (Filler(f"{key}/{n}", self._input(index, n)),)) for n in range(self.texts))
         return [Call(texts, sum(self._inputs(texts)), None)]
 
-    def _inputs(self, texts: tuple[Message | ReplyTo, ...]) -> list[int]:
+    def _inputs(self, texts: Iterable[Message | ReplyTo]) -> list[int]:
         """The length of each sequence that the model reads for a batch."""
         lengths = list(map(_tokens, texts))
         return [lengths[0] + document for document in lengths[1:]] if self.has_query else lengths
@@ -102,27 +103,28 @@ class Synthetic(Source):
     def _dialogue(self, key: str, index: int) -> Conversation:
         preamble = self._preamble(key, index) if self._has_preamble else ()
         lasting = self.added_tokens + sum(map(_tokens, preamble))
-        history: list[Message | ReplyTo] = []
-        sizes: list[int] = []  # of each turn in the history, with its reply
-        carried = 0
+        log: list[Message | ReplyTo] = []
+        sizes: list[int] = []  # of each turn, with its reply
+        oldest = carried = 0  # the first turn that still fits, and the tokens from there on
         calls: Conversation = []
         for turn in range(draw_count(self.turns, self.seed, f"{self.scope}turns", index)):
             new, output = self._input(index, turn), self._output(index, turn)
             if not (turn or preamble):
                 new = max(1, new - self.added_tokens)
             if self.max_context and output:
-                while sizes and lasting + carried + self.turn_overhead * len(sizes) + new + output > self.max_context:
-                    carried -= sizes.pop(0)
-                    del history[:2]
-            history.append(Message("user", (Filler(f"{key}/{turn}", new),)))
-            known = output or not turn  # An uncapped reply has no length until it comes.
-            call = Call((*preamble, *history), lasting + carried + new if known else None, output)
-            call.token_ids = self.token_ids
+                room = self.max_context - lasting - new - output
+                while oldest < turn and carried + self.turn_overhead * (turn - oldest) > room:
+                    carried -= sizes[oldest]
+                    oldest += 1
+            question = Message("user", (Filler(f"{key}/{turn}", new),))
             if turn:
-                call.after = (turn - 1,)
-                call.pause_s = draw(self.think_time, self.seed, f"{self.scope}think{turn}", index)
-            calls.append(call)
-            history.append(ReplyTo(turn))
+                log += ReplyTo(turn - 1), question
+                tokens = lasting + carried + new if output else None  # An uncapped reply has no length until it comes.
+                pause_s = draw(self.think_time, self.seed, f"{self.scope}think{turn}", index)
+                calls.append(Call(History(preamble, log, 2 * oldest, len(log)), tokens, output, (turn - 1,), pause_s))
+            else:
+                log.append(question)
+                calls.append(Call((*preamble, question), lasting + new, output, token_ids=self.token_ids))
             sizes.append(new + (output or 0))
             carried += sizes[-1]
         return calls

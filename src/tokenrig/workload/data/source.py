@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tokenrig.workload.conversation import Call, Conversation, Filler, Message, ReplyTo, Source
+from tokenrig.workload.conversation import Call, Conversation, Filler, History, Message, ReplyTo, Source
 from tokenrig.workload.data.packing import unpack
 from tokenrig.workload.data.rows import Turn
 
@@ -33,18 +33,20 @@ class DataSource(Source):
         keys = f"{self.name}/{scope}/"
         turns = unpack(os.pread(spool, size, offset), keys).turns
         calls: Conversation = []
+        log: list[Message | ReplyTo] = []
         for number, turn in enumerate(turns):
-            messages = turn.messages or self._synthetic(turn, keys, f"{keys}row/{row}/{number}")
+            own = turn.messages or self._synthetic(turn, keys, f"{keys}row/{row}/{number}")
             tokens = turn.input_tokens or 0
             if turn.history:
                 before = calls[-1]
-                reply = ReplyTo(number - 1, tuple(turns[number - 1].reply_tool_calls))
-                messages = (*before.messages, reply, *messages)
+                log += ReplyTo(number - 1, tuple(turns[number - 1].reply_tool_calls)), *own
                 tokens += (before.input_tokens or 0) + (before.output_tokens or 0)
+            else:
+                log = list(own)
             after = tuple(turn.after) if turn.after is not None else (number - 1,) if number else ()
             calls.append(
                 Call(
-                    messages,
+                    History((), log, 0, len(log)) if turn.history else own,
                     tokens,
                     turn.output_tokens,
                     after,
