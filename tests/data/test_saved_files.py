@@ -141,3 +141,39 @@ OBJECTS = lambda inner: st.dictionaries(st.sampled_from(KEYS.split()), inner, ma
 def test_any_rows_give_calls_or_a_message(tmp_path, rows):
     with contextlib.suppress(TokenrigError):
         assert all(opened(tmp_path, rows, skip_bad_rows=True).said)
+
+
+@pytest.mark.parametrize(
+    ("header", "first", "second"),
+    [
+        ("timestamps", 1700000000000, 1700000001500),
+        ("timestamp,time_ms", "1700000000,250", "1700000001.5,900"),
+        ("timestampMs", 0, 1500),
+        ("Time (s)", 0, 1.5),
+    ],
+)
+def test_a_unit_comes_from_the_column_that_is_read(tmp_path, header, first, second):
+    assert opened(tmp_path, f"{header},prompt\n{first},a\n{second},b\n", "trace.csv").times == [0, 1.5]
+
+
+def test_unix_time_is_not_taken_for_a_formats_own_unit(tmp_path):
+    rows = [{"timestamp": time, "input_length": 5} for time in (1700000000, 1700000002)]
+    with pytest.raises(TokenrigError, match=r"line 1: .*Unix time in s.*time_unit"):
+        opened(tmp_path, rows)
+    assert opened(tmp_path, rows, time_unit="s").times == [0, 2]
+    assert opened(tmp_path, [rows[0] | {"timestamp": 0}, rows[0]]).times == [0, 1700000]
+
+
+def test_what_surrounds_a_pasted_table_is_not_sent(tmp_path):
+    table = 'prompt,output_tokens\n"a\n```\nb",2\n'
+    assert opened(tmp_path, f"```csv\n{table}```\n", "a.csv").prompts == ["a\n```\nb"]
+    with pytest.raises(TokenrigError, match=r"line 5: .*totals"):
+        opened(tmp_path, table + "Total,2\n", "a.csv")
+    for name, text in (("a.jsonl", '```json\n{"prompt": "a"}\n```\n'), ("a.json", '// mine\n[{"prompt": "a"}]')):
+        with pytest.raises(TokenrigError, match="line 1: has a code fence or a comment"):
+            opened(tmp_path, text, name)
+
+
+def test_request_fields_in_a_table_get_their_types(tmp_path):
+    table = 'messages;temperature;parallel_tool_calls\n"[""Hi""]";0,5;FALSE\n'
+    assert opened(tmp_path, table, "a.csv").calls[0].body == {"temperature": 0.5, "parallel_tool_calls": False}

@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenrig.plan.data import Data
 from tokenrig.plan.workload import Traffic
 from tokenrig.workload.context import Context
-from tokenrig.workload.data import open_data
+from tokenrig.workload.data.loading import open_data
 from tokenrig.workload.render import Answer, write_messages
 from tokenrig.workload.text import make_writer
 

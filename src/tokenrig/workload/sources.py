@@ -47,7 +47,7 @@ def make_source(workload: Workload, context: Context) -> Source:
 def _source(traffic: Traffic, context: Context, scope: str, prefix_scope: str) -> Source:
     # Data and media bring libraries that synthetic text should not pay for.
     if traffic.data:
-        from tokenrig.workload.data import open_data
+        from tokenrig.workload.data.loading import open_data
 
         source = open_data(traffic.data, traffic, context)
     else:

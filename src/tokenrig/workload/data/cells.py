@@ -19,6 +19,7 @@ _BY_MARK = {
 _DATE = re.compile(r"(\d{1,4})[-/.] ?(\d{1,2})[-/.] ?(\d{1,4})\.?(?:[T, ]+(.*))?")
 _CLOCK = re.compile(r"(\d{1,4}):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
 _YEAR_2001 = 1e9
+_UNIX_UNITS = ("s", "ms", "us", "ns")
 
 
 class BadRow(Exception):
@@ -38,6 +39,7 @@ class Cells:
         self.decimal: str | None = data.decimal
         self.date_order: str | None = data.date_order
         self.semicolons = False  # such files come from places where 1.500 may be fifteen hundred
+        self._has_usual_unit = False
 
     def tokens(self, value: Any, name: str) -> int | None:
         if value is None or (type(value) is int and 0 <= value <= MAX_TOKENS):
@@ -62,8 +64,11 @@ class Cells:
             raise BadRow(f"{name} is {shown(value)}; a pause cannot be negative")
         return number * SECONDS_PER[self.time_unit or unit]
 
-    def time(self, value: Any, name: str, unit: str | None = None) -> float | None:
-        """Seconds, from a date or from a number in the plan's unit, else in `unit`. A date with no zone is in UTC."""
+    def time(self, value: Any, name: str, unit: str | None = None, usual_unit: str | None = None) -> float | None:
+        """Seconds, from a date or a number. A date with no zone is in UTC.
+
+        A number is in the plan's unit, else in the column's `unit`, else in the format's `usual_unit`, else Unix time.
+        """
         if value is None:
             return None
         if isinstance(value, str) and (":" in value or not _NUMERIC.fullmatch(_bare(value))):
@@ -77,9 +82,15 @@ class Cells:
         number = self.number(value, name)
         if known := self.time_unit or unit:
             return number * SECONDS_PER[known]
-        for scale in (1.0, 1e-3, 1e-6, 1e-9):
-            if _YEAR_2001 <= number * scale < 4 * _YEAR_2001:  # Unix time, whose size gives its unit away
-                return number * scale
+        unix_unit = next((unit for unit in _UNIX_UNITS if 1 <= number * SECONDS_PER[unit] / _YEAR_2001 < 4), None)
+        if usual_unit and not self._has_usual_unit and unix_unit not in (None, usual_unit):
+            raise BadRow(
+                f"{name} is {shown(value)}, which may be Unix time in {unix_unit}, or in this format's {usual_unit}; "
+                "set data.time_unit"
+            )
+        self._has_usual_unit = bool(usual_unit)  # A long trace may grow into the range of Unix times.
+        if likely := usual_unit or unix_unit:
+            return number * SECONDS_PER[likely]
         raise BadRow(f"{name} is {shown(value)}, which has no unit; set data.time_unit to {', '.join(SECONDS_PER)}")
 
     def _written(self, value: str, name: str, whole: bool) -> float:

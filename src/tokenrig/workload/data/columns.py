@@ -37,6 +37,13 @@ def our_fields(row: Row, data: Data) -> dict[str, Any]:
     return {ours: cell for ours, theirs in layout if (cell := fields[theirs]) is not None and cell != ""}
 
 
+def column_of(ours: str, row: Row, data: Data) -> str:
+    """The row's own name for a field that `our_fields` found."""
+    layout = _layout(tuple(row.fields), tuple(data.columns.items()))
+    chosen = [theirs for field, theirs in layout if field == ours and row.fields[theirs] not in (None, "")][-1]
+    return next(name for name in row.value if plain_name(name) == chosen)
+
+
 def has_input(row: Row) -> bool:
     return any(alias in row.fields for ours in INPUTS for alias in ALIASES[ours])
 

@@ -107,5 +107,7 @@ def _too_deep(value: Any) -> bool:
 def _cause(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return _TOO_DEEP
+    if isinstance(error, json.JSONDecodeError) and error.doc.startswith(("```", "//", "#"), error.pos):
+        return "has a code fence or a comment, which JSON does not allow; remove it"
     detail = error.msg.removesuffix(" at") if isinstance(error, json.JSONDecodeError) else "a number is too long"
     return f"is not valid JSON ({detail}); check its quotes, commas and brackets"

@@ -22,7 +22,7 @@ from tokenrig.workload.data.source import ENTRY, DataSource
 CHARACTERS_BETWEEN_NEWS = 5_000_000
 
 
-def load(data: Data, traffic: Traffic, context: Context) -> Source:
+def open_data(data: Data, traffic: Traffic, context: Context) -> Source:
     notes = Notes(data.skip_bad_rows)
     items = in_time(joined(read_items(data, context.seed, notes, context.notify), notes), data, notes)
     if data.shuffle:

@@ -1,5 +1,6 @@
 """Rows that each hold a request or a chat. The formats differ in little but their names for things and their units."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -10,12 +11,13 @@ from tokenrig.workload.conversation import Message, Part
 from tokenrig.workload.data.attachments import attachment, listed
 from tokenrig.workload.data.cells import BadRow, shown
 from tokenrig.workload.data.chats import chat_turns, read_messages, split_body
-from tokenrig.workload.data.columns import our_fields, text_of
+from tokenrig.workload.data.columns import column_of, our_fields, text_of
 from tokenrig.workload.data.json_rows import embedded_json
 from tokenrig.workload.data.rows import Item, Reading, Row, Turn
 
 _MEDIA = ("image", "audio", "video")
 _BESIDE_MESSAGES = ("tools", "tool_choice", "parallel_tool_calls", "response_format", "temperature", "top_p", "stop")
+_UNIT_IN_NAME = re.compile(r"(?:[\W_]|(?<=[a-z])(?=[A-Z])|(?i:time|stamp)(?=ms))((?i:ms|s))\W*$")
 _IDS = list[int]
 
 
@@ -81,14 +83,11 @@ def _from_body(body: Any) -> dict[str, Any]:
     return {"extra": body} | ({} if prompt is None else {"messages" if isinstance(prompt, list) else "prompt": prompt})
 
 
-def _time(fields: dict[str, Any], row: Row, reading: Reading, unit: str | None) -> float | None:
+def _time(fields: dict[str, Any], row: Row, reading: Reading, usual_unit: str | None) -> float | None:
     if "time" not in fields:
         return None
-    if "time" not in reading.data.columns:
-        names = row.fields
-        unit = "ms" if "timestampms" in names or "timems" in names else unit
-        unit = "s" if "timestamps" in names or "times" in names else unit
-    return reading.cells.time(fields["time"], "the time", unit)
+    named = _UNIT_IN_NAME.search(column_of("time", row, reading.data))
+    return reading.cells.time(fields["time"], "the time", named[1].lower() if named else None, usual_unit)
 
 
 def _turns(fields: dict[str, Any], row: Row, reading: Reading, block_tokens: int, live: bool) -> list[Turn]:
@@ -102,7 +101,7 @@ def _turns(fields: dict[str, Any], row: Row, reading: Reading, block_tokens: int
         return []
     if "messages" in fields:
         turns = _chat(fields, row, reading, live)
-        body = {key: _decoded(value) for key in _BESIDE_MESSAGES if (value := row.get(key)) is not None} | (body or {})
+        body = dict(_settings(row, reading)) | (body or {})
     elif "input_tokens" in fields and not ("prompt" in fields or "token_ids" in fields):
         turns = _lengths(fields, row, reading, reading.data.block_tokens or block_tokens)
     else:
@@ -116,6 +115,20 @@ def _turns(fields: dict[str, Any], row: Row, reading: Reading, block_tokens: int
     if turns and isinstance(fields.get("response"), str):
         turns[-1].reply = fields["response"]
     return turns
+
+
+def _settings(row: Row, reading: Reading) -> Iterator[tuple[str, Any]]:
+    """Request fields beside the messages. A table holds them all as text."""
+    for key in _BESIDE_MESSAGES:
+        if (value := row.get(key)) is None:
+            continue
+        if key in ("temperature", "top_p"):
+            value = reading.cells.number(value, key)
+        elif key == "parallel_tool_calls" and isinstance(value, str):
+            if value.strip().lower() not in ("true", "false"):
+                raise BadRow(f"{key} is {shown(value)}; write true or false")
+            value = value.strip().lower() == "true"
+        yield key, _decoded(value)
 
 
 def _chat(fields: dict[str, Any], row: Row, reading: Reading, live: bool) -> list[Turn]:

@@ -14,6 +14,8 @@ from tokenrig.workload.data.rows import Row, plain_name
 
 MOST_TITLE_LINES = 30
 _DELIMITERS = ",;\t|"
+_FENCE = "```"  # ends a table that was copied from Markdown
+_TOTALS = re.compile(r" *(grand )?totals?:? *", re.IGNORECASE)
 _BARE_AZURE = re.compile(r'"?\d{4}-\d\d-\d\d[ T][\d:.+Z-]+"?([,;\t]) *\d+\1 *\d+\s*')
 
 
@@ -82,9 +84,11 @@ def table_rows(lines: Iterator[tuple[int, str]], header: Header, name: str) -> I
             # Not a row that can be skipped: an open quote may have swallowed any number of others.
             raise TokenrigError(f'{place}: a quote is misplaced ({error}); inside a cell, write " as ""') from None
         whole = "".join(cells)
-        if not whole.strip() or cells == names:
+        if not whole.strip() or cells == names or cells == [_FENCE]:
             continue
-        if "".join(cells[width:]).strip():
+        if width > 1 and _TOTALS.fullmatch(cells[0]) and not any(map(str.isalpha, "".join(cells[1:]))):
+            yield Row({}, place, "looks like a spreadsheet's row of totals; remove it")
+        elif "".join(cells[width:]).strip():
             problem = (
                 f"has {len(cells)} cells for {width} columns; put quotes round one that holds {header.delimiter!r}"
             )
