@@ -179,7 +179,9 @@ def test_resume_runs_and_records_nothing_twice(tmp_path, ending):
     wait_until(lambda: not session_processes(process.pid))
     runs_of_a = os.listdir(tmp_path / "o/cases/a")
 
-    assert subprocess.run(command, cwd=tmp_path, env=env | {"LONG": "0.1"}).returncode == 0
+    resumed = subprocess.run(command, cwd=tmp_path, env=env | {"LONG": "0.1"}, capture_output=True, text=True)
+    assert resumed.returncode == 0, resumed.stdout
+    assert resumed.stderr.count("In a suite, --tokenizer is workload.tokenizer.") == 1
     assert os.listdir(tmp_path / "o/cases/a") == runs_of_a
     assert [entry.key.name for entry in recorded(tmp_path)] == ["a", "b"]
     assert (tmp_path / "g.json").read_text() == (tmp_path / "o/gate.json").read_text()

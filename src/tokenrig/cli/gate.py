@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from msgspec.structs import replace
 
 from tokenrig.cli.flags import FLAGS
 from tokenrig.cli.output import show, show_error
@@ -148,9 +149,7 @@ class _WarnsOnce:
     def finding(self, finding: "Finding") -> None:
         if finding.seen not in self._seen:
             self._seen.add(finding.seen)
-            self._view.finding(finding)
-            if keys := _keys_for_flags(finding.advice):
-                self.note(keys)
+            self._view.finding(replace(finding, advice=f"{finding.advice} {_keys_for_flags(finding.advice)}"))
 
 
 def _keys_for_flags(message: str) -> str:
