@@ -21,6 +21,14 @@ def load_label(load: Mapping[str, Any]) -> str:
     return (f"rate {rate:g}/s" if rate else f"replay x{speedup:g}") + (f", cap {concurrency}" if concurrency else "")
 
 
+def told_apart(value: float, limit: float) -> str:
+    """Three digits, or as many more as it takes to tell the value from the limit."""
+    for digits in range(max(3, len(f"{value:.0f}")), 16):
+        if f"{value:.{digits}g}" != f"{limit:.{digits}g}" or value == limit:
+            return f"{value:,.{digits}g}"
+    return f"{value:,}"
+
+
 def near_miss(written: str, known: Collection[str]) -> str | None:
     """The known name that was probably meant: spelt much the same, of the same letters, or starting with this word."""
     word, by_lower = written[:_LONGEST_COMPARED].lower(), {name.lower(): name for name in known}

@@ -6,6 +6,8 @@ from tokenrig.analysis.summary import summarize
 from tokenrig.analysis.timeline import Timeline
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.read import read_plan
+from tokenrig.report.markdown import markdown_report
+from tokenrig.report.page import write_page
 from tokenrig.report.table import final_report
 
 
@@ -92,3 +94,23 @@ def test_a_timeline_keeps_its_counts_as_it_grows():
 def test_bad_limits_and_hardware_are_refused(plan, message):
     with pytest.raises(TokenrigError, match=message):
         read_plan(plan)
+
+
+def test_every_report_shows_cost_and_rounds_no_miss_away(tmp_path):
+    plan = {"hardware": {"price_per_hour": 1}, "goodput": ["ttft < 60ms"], "checks": ["e2e.max <= 90ms"]}
+    records = [request(conversation=number) for number in range(399)] + [request(events=(70, 90.04), conversation=399)]
+    run = store(tmp_path / "run", records, plan=plan)
+    summary = summarize(run)
+    write_page(tmp_path / "page.html", [("run", run, summary)])
+    page = (tmp_path / "page.html").read_text().partition("<script>")[0]
+    for text in (final_report(summary, tmp_path), markdown_report(summary), page):
+        for expected in ("0.014", "Hardware: 1 an hour", "99.8%"):
+            assert expected in text
+        assert text.count("90.04 ms") >= 2  # in the verdict, and beside the check
+
+
+def test_conversations_that_were_cut_or_never_sent_are_not_counted_as_whole(tmp_path):
+    unsent = request(conversation=1, status="unsent", events=(), start_ns=None, origin_ns=None, end_ns=None)
+    records = [request(0), request(500, call=1), unsent, request(600, conversation=2)]
+    whole = figures(tmp_path, records, {"load": {"concurrency": 2, "requests": 4}})["conversations"]
+    assert (whole["begun"], whole["completed"], whole["latency_ms"]["min"]) == (2, 1, 590)

@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from tokenrig.analysis.distribution import Floats
-from tokenrig.analysis.samples import numbers_in
+from tokenrig.analysis.latencies import LATENCY_COLUMNS, latencies_in, lists_in, numbers_in, values_in
 
 MOST_GAPS = 500_000
 PERCENTS = np.concatenate([np.arange(99.0), [99, 99.25, 99.5, 99.75, 99.9, 100]])
 
 _TIMES = ("origin_ns", "start_ns", "last_ns", "end_ns")
-COLUMNS = (*_TIMES, "status", "event_ns", "output_tokens", "hidden_tokens")
+COLUMNS = (*LATENCY_COLUMNS, "start_ns", "end_ns", "status")
 _KEPT = ("origin", "start", "first", "last", "end", "tokens", "tpot", "succeeded", "failed")
 _SHORTEST_S = 1e-4
 
@@ -39,22 +39,19 @@ def read_requests(batches: Iterable[pa.RecordBatch], gap_count: int) -> Requests
     random = np.random.default_rng(0) if gap_count > MOST_GAPS else None
     for batch in batches:
         origin, start, last, end = (numbers_in(batch, name) / 1e9 for name in _TIMES)
-        status = batch["status"].to_numpy(zero_copy_only=False)
+        status = values_in(batch, "status")
         succeeded, tokens = status == "succeeded", numbers_in(batch, "output_tokens")
-        stamps, offsets = batch["event_ns"].values.to_numpy(), batch["event_ns"].offsets.to_numpy()
-        events = np.diff(offsets)
-        first, final = np.full((2, len(batch)), np.nan)
-        first[events > 0], final[events > 0] = stamps[offsets[:-1][events > 0]], stamps[offsets[1:][events > 0] - 1]
-        visible = tokens - np.nan_to_num(numbers_in(batch, "hidden_tokens"))
-        tpot = (final - first) / 1e9 / np.where((events > 1) & (visible > 1), visible - 1, np.nan)
-        columns = (origin, start, first / 1e9, last, end, tokens, tpot, succeeded * 1.0, (status == "failed") * 1.0)
+        latencies = latencies_in(batch)
+        first, tpot = latencies.first_ns / 1e9, latencies.tpot / 1e9
+        columns = (origin, start, first, last, end, tokens, tpot, succeeded * 1.0, (status == "failed") * 1.0)
         for name, values in zip(_KEPT, columns, strict=True):
             parts[name].append(values[~np.isnan(start)])
 
-        if random and offsets[-1] > offsets[0]:
-            at = random.integers(offsets[0], offsets[-1], random.binomial(events.sum(), MOST_GAPS / gap_count))
+        stamps, offsets = lists_in(batch, "event_ns")
+        if random and stamps.size:
+            at = random.integers(0, stamps.size, random.binomial(stamps.size, MOST_GAPS / gap_count))
         else:
-            at = np.arange(offsets[0], offsets[-1])
+            at = np.arange(stamps.size)
         owner = np.searchsorted(offsets, at, side="right") - 1
         at = at[succeeded[owner] & (at > offsets[owner])]
         parts["gaps"].append(np.maximum(stamps[at] - stamps[at - 1], 0) / 1e9)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from tokenrig.analysis.comparison_metrics import Figures, Sample, compare_loads, metrics_of, overall
+from tokenrig.analysis.comparison_metrics import Sample, compare_loads, metrics_of, overall
 from tokenrig.analysis.comparison_setup import cache_difference, caveats, setup_differences, setup_of, workload_keys
+from tokenrig.analysis.distribution import Figures
 from tokenrig.analysis.verdict import FAILED, NO_ANSWER
 from tokenrig.record.model import FORMAT
 from tokenrig.wording import first_few, load_label

@@ -6,13 +6,13 @@ A sample is a whole round or run: the spread among the requests of one run says 
 from collections.abc import Sequence
 from math import expm1, log, sqrt
 from statistics import fmean, geometric_mean, variance
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from tokenrig.analysis.distribution import Figures
 from tokenrig.analysis.student import t_quantile
 
 ALPHA = 0.05
 
-Figures = dict[str, Any]
 Sample = list[Figures]  # the summaries of its stages
 _Values = list[float | None]  # one for each sample
 

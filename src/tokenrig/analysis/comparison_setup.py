@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-Figures = dict[str, Any]
+from tokenrig.analysis.distribution import Figures
 
 _CACHED_SHARE_GAP = 0.1
 _CAVEATS = {"load": "loads", "body": "body fields", "cache": "cache state"}

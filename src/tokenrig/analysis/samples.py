@@ -9,6 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tokenrig.analysis.distribution import Floats, Pool
+from tokenrig.analysis.latencies import Integers, latencies_in, lists_in, numbers_in, values_in
 from tokenrig.analysis.timeline import Timeline
 
 DEADLINE = "deadline"
@@ -25,7 +26,6 @@ COLUMNS = tuple(
 )
 
 Mask = NDArray[np.bool_]
-Integers = NDArray[np.int64]
 
 
 class Columns:
@@ -34,7 +34,7 @@ class Columns:
     def __init__(self) -> None:
         self._parts: defaultdict[str, list[Floats]] = defaultdict(lambda: [np.empty(0)])
 
-    def add(self, rows: Mask, **columns: Floats) -> None:
+    def add(self, rows: Mask | slice, **columns: Floats) -> None:
         for name, values in columns.items():
             self._parts[name].append(values[rows])
 
@@ -62,25 +62,26 @@ class Samples:
             self._add(batch)
 
     def _add(self, batch: pa.RecordBatch) -> None:
-        status = _values(batch, "status")
+        status = values_in(batch, "status")
         self.statuses.update(status.tolist())
         succeeded, sent = status == "succeeded", status != "unsent"
         self.sent.add(sent, **{name: numbers_in(batch, name) for name in _OF_SENT})
-        self.new_connections += int(_values(batch, "new_connection")[sent].sum())
+        self.new_connections += int(values_in(batch, "new_connection")[sent].sum())
         for side, sources in self.sources.items():
-            sources.update(source or "unknown" for source in _values(batch, f"{side}_source")[succeeded])
+            sources.update(source or "unknown" for source in values_in(batch, f"{side}_source")[succeeded])
         self.held_back += int((numbers_in(batch, "origin_ns") < numbers_in(batch, "start_ns")).sum())
         groups = {name: self._codes(batch, name) for name in _GROUPS}
-        outcomes = {name: (status == name).astype(np.float64) for name in ("succeeded", "failed")}
-        self.every.add(sent | ~sent, **groups, **outcomes, **{name: numbers_in(batch, name) for name in _OF_EVERY})
+        outcomes = {name: (status == name).astype(np.float64) for name in ("succeeded", "failed", "unsent")}
+        times = {name: numbers_in(batch, name) for name in _OF_EVERY}
+        self.every.add(slice(None), **groups, **outcomes, **times)
         own = (*_TOKENS, "shared_tokens", "call", "start_ns", "last_ns", "end_ns")
         self.succeeded.add(succeeded, **groups, **{name: numbers_in(batch, name) for name in own})
         events = self._add_timings(batch, succeeded)
-        kinds = _values(batch, "kind")
+        kinds = values_in(batch, "kind")
         cut = (status == "cancelled") & (kinds == DEADLINE)
         self._add_arrivals(batch, status, succeeded | cut)
         if not succeeded.all():
-            messages = _values(batch, "message")
+            messages = values_in(batch, "message")
             for outcome, tally in (("failed", self.failures), ("cancelled", self.cancellations)):
                 for kind, message in zip(kinds[status == outcome], messages[status == outcome], strict=True):
                     entry = tally.setdefault(kind or "unknown", {"count": 0, "example": None})
@@ -91,7 +92,7 @@ class Samples:
 
     def _add_arrivals(self, batch: pa.RecordBatch, status: NDArray[Any], counted: Mask) -> None:
         """A reply's tokens are spread evenly over its events."""
-        stamps, offsets = _flat(batch, "event_ns")
+        stamps, offsets = lists_in(batch, "event_ns")
         events, ends = np.diff(offsets), numbers_in(batch, "end_ns")
         tokens = np.nan_to_num(numbers_in(batch, "output_tokens")) * counted
         self.tokens_in_time.add(stamps, np.repeat(tokens / np.maximum(events, 1), events))
@@ -105,26 +106,19 @@ class Samples:
         if batch[name].null_count == len(batch):
             return np.full(len(batch), np.nan)
         codes = self.labels[name]
-        return np.array([codes.setdefault(label, len(codes)) if label else np.nan for label in _values(batch, name)])
+        return np.array([codes.setdefault(label, len(codes)) if label else np.nan for label in values_in(batch, name)])
 
     def _add_timings(self, batch: pa.RecordBatch, succeeded: Mask) -> Integers:
         """Returns each request's number of events."""
-        stamps, offsets = _flat(batch, "event_ns")
+        stamps, offsets = lists_in(batch, "event_ns")
         events = np.diff(offsets)
         streamed = events > 0
-        first, last = np.full((2, len(events)), np.nan)
-        first[streamed], last[streamed] = stamps[offsets[:-1][streamed]], stamps[offsets[1:][streamed] - 1]
-        origin = numbers_in(batch, "origin_ns")
-        visible = numbers_in(batch, "output_tokens") - np.nan_to_num(numbers_in(batch, "hidden_tokens"))
         first_error = numbers_in(batch, "first_error_ns")
         self.succeeded.add(
             succeeded,
-            ttft=first - origin,
-            ttfa=np.where(streamed, numbers_in(batch, "first_answer_ns") - origin, np.nan),
-            e2e=numbers_in(batch, "last_ns") - origin,
-            tpot=(last - first) / np.where((events > 1) & (visible > 1), visible - 1, np.nan),
+            **latencies_in(batch)._asdict(),
+            ttfa=np.where(streamed, numbers_in(batch, "first_answer_ns") - numbers_in(batch, "origin_ns"), np.nan),
             first_error=first_error,
-            first_ns=first,
             **_longest_gaps(stamps, offsets),
         )
 
@@ -133,7 +127,7 @@ class Samples:
         gaps = np.diff(stamps)[ends_a_gap[1:]]
         self.gaps.add(gaps)
 
-        bounds, bound_offsets = _flat(batch, "error_ns")
+        bounds, bound_offsets = lists_in(batch, "error_ns")
         bounds = bounds[np.repeat(succeeded, np.diff(bound_offsets))]
         self.errors.add(first_error[succeeded].astype(np.int64))
         for pool in (self.errors, self.later_errors):
@@ -154,18 +148,3 @@ def _longest_gaps(stamps: Integers, offsets: Integers) -> dict[str, Floats]:
         places = np.flatnonzero(gaps == np.repeat(most, events[streamed]))
         longest[streamed], ends[streamed] = most, stamps[places[np.searchsorted(places, starts)]]
     return {"longest_gap": np.where(events > 1, longest, np.nan), "longest_gap_end_ns": ends}
-
-
-def _values(batch: pa.RecordBatch, name: str) -> NDArray[Any]:
-    return np.asarray(batch[name].to_numpy(zero_copy_only=False))
-
-
-def numbers_in(batch: pa.RecordBatch, name: str) -> Floats:
-    return _values(batch, name).astype(np.float64)
-
-
-def _flat(batch: pa.RecordBatch, name: str) -> tuple[Integers, Integers]:
-    """A list column's values end to end, and where each row's begin."""
-    column = batch[name]
-    offsets = column.offsets.to_numpy().astype(np.int64)
-    return column.values.to_numpy()[offsets[0] : offsets[-1]], offsets - offsets[0]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from tokenrig.analysis.distribution import Figures, Floats
+from tokenrig.analysis.latencies import LATENCY_COLUMNS, latencies_in, numbers_in, values_in
 from tokenrig.analysis.search_bracket import Trial
 from tokenrig.plan.checks import Check, allowed_failures, parse_check
 from tokenrig.plan.search import Search, is_helped_by_load
@@ -54,7 +55,7 @@ def _overloads(
 ) -> Iterator[str]:
     requests = stage["requests"]
     allowed = allowed_failures(plan.get("max_failures", 0), requests["failed"] + requests["succeeded"])
-    if requests["failed"] > round(allowed, 6) or (requests["failed"] and not requests["succeeded"]):
+    if requests["failed"] > allowed or (requests["failed"] and not requests["succeeded"]):
         yield FAILED_REQUESTS
     waits = _waits_ms(run, index) if not stage["complete"] or "rate" in stage["load"] else {}
     for check in checks:
@@ -102,15 +103,11 @@ def _keeps_growing(origins: Floats, latencies: Floats) -> bool:
 def _waits_ms(run: StoredRun, index: int) -> dict[str, Floats]:
     """A request that was cancelled with the trial counts with the time that it had waited by then."""
     parts = [np.empty((3, 0))]
-    for batch in run.batches(index, ("status", "kind", "origin_ns", "last_ns", "end_ns", "event_ns")):
-        status, kind, origin, last, end = (column.to_numpy(zero_copy_only=False) for column in batch.columns[:5])
-        origin, last, end = (times.astype(np.float64) for times in (origin, last, end))
-        stopped = (status == "cancelled") & (kind == STOPPED_EARLY)
-        offsets = batch["event_ns"].offsets.to_numpy()
-        streamed = np.diff(offsets) > 0
-        first = np.where(stopped, end, np.nan)
-        first[streamed] = batch["event_ns"].values.to_numpy()[offsets[:-1][streamed]]
-        rows = np.stack([origin, first - origin, np.where(stopped, end, last) - origin])
+    for batch in run.batches(index, (*LATENCY_COLUMNS, "status", "kind", "end_ns")):
+        status, origin, latencies = values_in(batch, "status"), numbers_in(batch, "origin_ns"), latencies_in(batch)
+        stopped = (status == "cancelled") & (values_in(batch, "kind") == STOPPED_EARLY)
+        waited = np.where(stopped, numbers_in(batch, "end_ns") - origin, np.nan)
+        rows = np.stack([origin, np.fmin(latencies.ttft, waited), np.where(stopped, waited, latencies.e2e)])
         parts.append(rows[:, stopped | (status == "succeeded")] / 1e6)
     origins, ttft, e2e = np.concatenate(parts, axis=1)
     has_first = ~np.isnan(ttft) & bool(run.manifest.client.get("stream"))

@@ -25,7 +25,7 @@ _MOST_RESTARTS = 2
 def series(samples: Iterable[ServerSample]) -> dict[str, Line]:
     """All sources merged. A counter becomes its growth since the first sample, across restarts."""
     lines = defaultdict(list)
-    for own in _by_source(samples):
+    for own in by_source(samples):
         for name, line in _lines(own).items():
             lines[name].append(line)
     return {name: _merge(name, parts) for name, parts in lines.items()}
@@ -34,7 +34,7 @@ def series(samples: Iterable[ServerSample]) -> dict[str, Line]:
 def server_figures(stage: StageRecord, samples: list[ServerSample]) -> dict[str, Any] | None:
     if not samples:
         return None
-    sources, merged = _by_source(samples), series(samples)
+    sources, merged = by_source(samples), series(samples)
     end_ns = stage.end_ns or max(sample.at_ns for sample in samples)
     # The samples from before and after the stage show an idle server.
     gauges = {name: _within(merged[name], stage.start_ns, end_ns) for name in GAUGES if name in merged}
@@ -46,8 +46,8 @@ def server_figures(stage: StageRecord, samples: list[ServerSample]) -> dict[str,
             figures[name] = {"mean": float(values.mean()), "max": float(values.max())}
     figures |= _queue(gauges)
     if max(restarts, default=0) <= _MOST_RESTARTS:
-        growth = {name: float(values[-1]) for name, (_, values) in merged.items() if name not in GAUGES}
-        if stage.end_ns and all(own[0].at_ns <= stage.start_ns and own[-1].at_ns >= end_ns for own in engines):
+        growth = growth_of(merged)
+        if stage.end_ns and all(covers(own, stage) for own in engines):
             figures |= {name: round(growth[name]) for name in _TOTALS if name in growth}
         for name, (part, whole, scale) in _RATIOS.items():
             if part in growth and growth.get(whole):
@@ -60,7 +60,17 @@ def server_figures(stage: StageRecord, samples: list[ServerSample]) -> dict[str,
     return figures | {"restarts": sum(restarts), "sources": len(sources)}
 
 
-def _by_source(samples: Iterable[ServerSample]) -> list[list[ServerSample]]:
+def growth_of(lines: dict[str, Line]) -> dict[str, float]:
+    """How much each counter grew, given `series`."""
+    return {name: float(values[-1]) for name, (_, values) in lines.items() if name not in GAUGES}
+
+
+def covers(own: list[ServerSample], stage: StageRecord) -> bool:
+    """Whether a source was read both before and after the stage."""
+    return stage.end_ns is not None and own[0].at_ns <= stage.start_ns and own[-1].at_ns >= stage.end_ns
+
+
+def by_source(samples: Iterable[ServerSample]) -> list[list[ServerSample]]:
     sources = defaultdict(list)
     for sample in sorted(samples, key=lambda sample: sample.at_ns):
         sources[sample.source].append(sample)

@@ -15,7 +15,7 @@ from tokenrig.analysis.throughput import throughput
 from tokenrig.analysis.transfer import transfer_figures
 from tokenrig.analysis.validity import distortions
 from tokenrig.analysis.verdict import KILLED, apply_checks, judge, overruled
-from tokenrig.record.model import FORMAT, WARMUP
+from tokenrig.record.model import FORMAT, WARMUP, Finding
 from tokenrig.record.reader import StoredRun
 
 
@@ -63,8 +63,12 @@ def summarize_stage(run: StoredRun, index: int) -> dict[str, Any]:
         notes = [*seen, *notes]
     figures |= throughput(manifest.plan, stage, samples, figures)
     figures["valid"] = not causes
-    figures["findings"] = [asdict(cause) | {"invalidates": True} for cause in causes] + [asdict(n) for n in notes]
+    figures["findings"] = _listed(causes, invalidates=True) + _listed(notes)
     figures["checks"] = apply_checks(manifest.plan.get("checks", []), figures)
     figures["diagnosis"], limits = diagnose(manifest, stage, samples, figures)
-    figures["findings"] += map(asdict, limits)
+    figures["findings"] += _listed(limits)
     return figures
+
+
+def _listed(findings: list[Finding], invalidates: bool = False) -> list[dict[str, Any]]:
+    return [asdict(finding) | {"invalidates": invalidates} for finding in findings]

@@ -1,13 +1,12 @@
 """Whether KV caches moved during a stage, by the workers' own counters, and what that cost."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tokenrig.analysis.distribution import Figures
-from tokenrig.analysis.server import series
+from tokenrig.analysis.server import by_source, covers, growth_of, series
 from tokenrig.record.model import Finding, Manifest, StageRecord
-from tokenrig.record.server import GAUGES, ServerSample
+from tokenrig.record.server import ServerSample
 
 NO_TRANSFER, UNPROVEN = "no_transfer", "transfer_unproven"
 _LEAST_SHARE = 0.9
@@ -75,14 +74,8 @@ def transfer_figures(
 
 
 def _workers(stage: StageRecord, samples: list[ServerSample]) -> Iterator[_Worker]:
-    sources = defaultdict(list)
-    for sample in sorted(samples, key=lambda sample: sample.at_ns):
-        if sample.engine:
-            sources[sample.source].append(sample)
-    for name, own in sources.items():
-        growth = {key: float(values[-1]) for key, (_, values) in series(own).items() if key not in GAUGES}
-        whole = stage.end_ns is not None and own[0].at_ns <= stage.start_ns and own[-1].at_ns >= stage.end_ns
-        yield _Worker(name, own[0].engine or "", growth, whole)
+    for own in by_source(sample for sample in samples if sample.engine):
+        yield _Worker(own[0].source, own[0].engine or "", growth_of(series(own)), covers(own, stage))
 
 
 def _total(workers: Iterable[_Worker], name: str) -> float | None:
@@ -146,7 +139,8 @@ def _findings(transfer: Figures, workers: list[_Worker], requests: int) -> Itera
             UNPROVEN,
             "The KV cache transfer is unproven: the workers' transfer counters could not be read.",
             "Turn on every worker's metrics, and give each as --metrics-url if tokenrig did not start it. "
-            "TensorRT-LLM needs return_perf_metrics and perf_metrics_max_requests.",
+            "TensorRT-LLM needs return_perf_metrics, and perf_metrics_max_requests or, in newer versions, "
+            "perf_metrics_output_dir.",
         )
     elif not transfer["proven"] and cached < _LEAST_SHARE:
         yield Finding(

@@ -9,7 +9,7 @@ from tokenrig.analysis.samples import CLIENT_RESOURCES
 from tokenrig.analysis.transfer import NO_TRANSFER, UNPROVEN
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.checks import Check, allowed_failures, parse_check
-from tokenrig.wording import load_label
+from tokenrig.wording import load_label, told_apart
 
 FAILED = 1
 NO_ANSWER = 3
@@ -113,17 +113,13 @@ def _failures(summary: Figures, plan: dict[str, Any]) -> Iterator[str]:
             yield f"No request succeeded in {name}."
         for check in stage["checks"]:
             if check["passed"] is False:
-                value = _breaking_value(parse_check(check["check"]), check["value"])
+                value = _in_full(parse_check(check["check"]), check["value"])
                 yield f"The check '{check['check']}' failed in {name}, at {value}."
 
 
-def _breaking_value(check: Check, value: float) -> str:
-    """Three digits, or as many more as it takes to tell the value from the limit."""
+def _in_full(check: Check, value: float) -> str:
     scale, unit = (100, "%") if check.is_share else (1, " ms" if check.is_time else "")
-    for digits in range(max(3, len(f"{value * scale:.0f}")), 16):
-        if f"{value * scale:.{digits}g}" != f"{check.limit * scale:.{digits}g}" or value == check.limit:
-            return f"{value * scale:,.{digits}g}{unit}"
-    return f"{value * scale:,}{unit}"
+    return told_apart(value * scale, check.limit * scale) + unit
 
 
 def _doubts(summary: Figures) -> Iterator[str]:

@@ -11,11 +11,11 @@ _NAME_COLUMNS = 16
 _URL_COLUMNS = 60
 
 
-def breakdown_blocks(stages: list[Figures], width: int) -> Iterator[list[str]]:
+def breakdown_blocks(stages: list[Figures]) -> Iterator[list[str]]:
     for label in ("workload", "model", "target", "turn"):
         rows = [(number, *row) for number, stage in enumerate(stages, 1) for row in _groups(stage, label)]
         if rows:
-            yield _table(label, rows, width)
+            yield _table(label, rows)
     yield list(_conversations(stages))
     yield list(_cache(stages))
 
@@ -32,7 +32,7 @@ def _shown(label: str, name: str) -> str:
     return clean(name.removeprefix("http://"), _URL_COLUMNS) if label == "target" else clean(name, _NAME_COLUMNS)
 
 
-def _table(label: str, rows: list[tuple[int, str, Figures]], width: int) -> list[str]:
+def _table(label: str, rows: list[tuple[int, str, Figures]]) -> list[str]:
     numbers, names, groups = zip(*rows, strict=True)
 
     def each(key: str) -> list[str]:
@@ -52,7 +52,6 @@ def _table(label: str, rows: list[tuple[int, str, Figures]], width: int) -> list
             ("TPOT ms", percentiles("tpot_ms")),
             ("e2e ms", percentiles("e2e_ms")),
         ],
-        width,
     )
 
 

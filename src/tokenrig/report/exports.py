@@ -11,6 +11,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from tokenrig.analysis.comparison_setup import flattened
+from tokenrig.analysis.latencies import LATENCY_COLUMNS, latencies_in, numbers_in, values_in
 from tokenrig.record.reader import StoredRun
 from tokenrig.record.table import SCHEMA
 
@@ -23,7 +24,7 @@ _DETAILS = (
     *("input_tokens", "output_tokens", "cached_tokens", "requested_input_tokens", "requested_output_tokens"),
     *("finish_reason", "http_status", "kind", "message", "workload", "model", "target"),
 )
-_TIMED_FROM = ("start_ns", "origin_ns", "last_ns", "send_lag_ns", "event_ns", "hidden_tokens")
+_READ = tuple(dict.fromkeys((*_NAMES, *_DETAILS, *LATENCY_COLUMNS, "start_ns", "send_lag_ns")))
 _REQUESTS = pa.schema(
     [
         ("run", pa.string()),
@@ -59,7 +60,7 @@ def write_stages(file: BinaryIO, suffix: str, runs: Sequence[LabelledRun]) -> No
 def _request_batches(label: str, run: StoredRun, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
     for stage in run.stages:
         constants = {"run": label, "stage": stage.index} | {key: stage.load.get(key) for key in _LOADS}
-        for batch in run.batches(stage.index, (*_NAMES, *_DETAILS, *_TIMED_FROM)):
+        for batch in run.batches(stage.index, _READ):
             columns = {name: batch[name] for name in (*_NAMES, *_DETAILS)} | _times(batch)
             for name, value in constants.items():
                 columns[name] = pa.repeat(pa.scalar(value, _REQUESTS.field(name).type), len(batch))
@@ -68,23 +69,11 @@ def _request_batches(label: str, run: StoredRun, schema: pa.Schema) -> Iterator[
 
 def _times(batch: pa.RecordBatch) -> dict[str, pa.Array]:
     """As in the summary, only a request that succeeded has latencies."""
-
-    def numbers(name: str) -> Any:
-        return batch[name].to_numpy(zero_copy_only=False).astype(np.float64)
-
-    offsets, stamps = batch["event_ns"].offsets.to_numpy(), batch["event_ns"].values.to_numpy()
-    events = np.diff(offsets)
-    succeeded = batch["status"].to_numpy(zero_copy_only=False) == "succeeded"
-    timed = succeeded & (events > 0)
-    first, last = np.full((2, len(batch)), np.nan)
-    first[timed], last[timed] = stamps[offsets[:-1][timed]], stamps[offsets[1:][timed] - 1]
-    visible = numbers("output_tokens") - np.nan_to_num(numbers("hidden_tokens"))
+    succeeded, latencies = values_in(batch, "status") == "succeeded", latencies_in(batch)
     nanoseconds = {
-        "start_ms": numbers("start_ns"),
-        "ttft_ms": first - numbers("origin_ns"),
-        "tpot_ms": (last - first) / np.where((events > 1) & (visible > 1), visible - 1, np.nan),
-        "e2e_ms": np.where(succeeded, numbers("last_ns") - numbers("origin_ns"), np.nan),
-        "send_lag_ms": numbers("send_lag_ns"),
+        "start_ms": numbers_in(batch, "start_ns"),
+        **{f"{name}_ms": np.where(succeeded, getattr(latencies, name), np.nan) for name in ("ttft", "tpot", "e2e")},
+        "send_lag_ms": numbers_in(batch, "send_lag_ns"),
     }
     return {name: pa.array(values / 1e6, mask=np.isnan(values)) for name, values in nanoseconds.items()}
 

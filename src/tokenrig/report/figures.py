@@ -1,10 +1,11 @@
 """Reading a summary's figures, and writing them in few columns. What was not measured is "-"."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tokenrig.plan.checks import parse_check
 from tokenrig.report.text import clean
+from tokenrig.wording import first_few, load_label, told_apart
 
 Figures = Mapping[str, Any]  # a summary.json, or a part of one
 
@@ -30,8 +31,8 @@ def figure(value: float | None) -> str:
     """At most five characters, for any value from zero up."""
     if value is None:
         return "-"
-    if 0 < value < 0.005:
-        return "<0.01"
+    if 0 < value < 0.0995:
+        return "<0.01" if value < 0.0095 else f"{value:.3f}"
     for limit, decimals in ((9.995, 2), (99.95, 1), (99_999.5, 0)):
         if value < limit:
             return f"{value:.{decimals}f}"
@@ -64,15 +65,25 @@ def latency(value_ms: float | None) -> str:
 
 
 def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.0%}"
+    """Never 0% or 100% unless it is."""
+    if share is None:
+        return "-"
+    if 0 < share < 0.01:
+        return "<1%"
+    return f"{min(share, 0.999):.1%}" if 0.99 < share < 1 else f"{share:.0%}"
 
 
 def checked_value(check: str, value: float | None) -> str:
     """The figure that a check looked at, in that check's unit."""
     parsed = parse_check(check)
-    if parsed.is_share and value is not None:
-        return f"{value * 100:.3g}%"
-    return latency(value) if parsed.is_time else figure(value)
+    if value is None:
+        return "-"
+    if parsed.is_share:
+        return f"{told_apart(value * 100, parsed.limit * 100)}%"
+    write, unit = (latency, " ms") if parsed.is_time else (figure, "")
+    if value != parsed.limit and write(value) == write(parsed.limit):
+        return told_apart(value, parsed.limit) + unit
+    return write(value)
 
 
 def stage_mark(summary: Figures, index: int) -> str:
@@ -84,6 +95,22 @@ def stage_mark(summary: Figures, index: int) -> str:
         return ""
     failed = "search" in summary and summary["search"]["trials"][index]["passed"] is False
     return STOPPED if failed else "PARTIAL"
+
+
+def why_partial(summary: Figures) -> str:
+    ended, skipped = summary["ended"], summary["stages_not_run"]
+    cause = clean(ended["message"] or ended["reason"].replace("_", " "), 300).rstrip(".")
+    text = "Not every stage ran to its end." if ended["reason"] == "finished" else f"The run ended early: {cause}."
+    return text + (f" Not run: {first_few([load_label(load) for load in skipped], 5, '; ')}." if skipped else "")
+
+
+def unsuccessful(part: Figures) -> Iterator[tuple[int, str, str, str]]:
+    """Of a stage or the warm-up: how many, what became of them, and their kind and first message if they have one."""
+    for outcome, key in (("failed", "failures"), ("cancelled", "cancellations")):
+        for kind, entry in part[key].items():
+            yield entry["count"], outcome, kind, entry["example"] or ""
+    if unsent := part["requests"]["unsent"]:
+        yield unsent, "never sent", "", ""
 
 
 def check_outcome(summary: Figures, index: int, check: Figures) -> tuple[bool | None, str]:

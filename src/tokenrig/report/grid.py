@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
-from tokenrig.report.text import styled
+from tokenrig.report.text import WIDTH, styled
+
+Groups = Sequence[tuple[str, dict[str, list[str]]]]
 
 _GAPS = ((2, 4), (2, 3), (1, 3), (1, 2), (1, 1))  # between columns and between groups, roomiest first
 
 
-def grid(groups: Sequence[tuple[str, dict[str, list[str]]]], width: int) -> list[str]:
+def grid(groups: Groups, width: int = WIDTH) -> list[str]:
     """Two lines of headings, then the rows, as widely spaced as `width` allows. A group is a title and its columns."""
     for inner, outer in _GAPS:
         blocks = [_block(title, columns, " " * inner) for title, columns in groups]
@@ -19,6 +21,10 @@ def grid(groups: Sequence[tuple[str, dict[str, list[str]]]], width: int) -> list
 
 def row_numbers(count: int) -> dict[str, list[str]]:
     return {"#": [str(number) for number in range(1, count + 1)]}
+
+
+def rows_of(groups: Groups) -> list[tuple[str, ...]]:
+    return list(zip(*(cells for _, columns in groups for cells in columns.values()), strict=True))
 
 
 def _block(title: str, columns: dict[str, list[str]], gap: str) -> list[str]:

@@ -4,9 +4,21 @@ import re
 from collections.abc import Iterator, Sequence
 
 from tokenrig.report.comparison import HEADINGS, method, metric_rows, setup_rows, side_line
-from tokenrig.report.figures import OUTCOMES, SIMULATED, Figures, check_outcome, figure, latency, stage_mark
+from tokenrig.report.figures import (
+    OUTCOMES,
+    SIMULATED,
+    Figures,
+    check_outcome,
+    figure,
+    latency,
+    stage_mark,
+    unsuccessful,
+    why_partial,
+)
+from tokenrig.report.grid import rows_of
 from tokenrig.report.text import clean
-from tokenrig.report.transfer import output_check_lines, transfer_groups, transfer_rows
+from tokenrig.report.throughput import hardware_line, throughput_groups
+from tokenrig.report.transfer import output_check_lines, transfer_groups
 from tokenrig.wording import load_label
 
 _LATENCIES = {"TTFT": "ttft_ms", "TPOT": "tpot_ms", "e2e": "e2e_ms"}
@@ -53,7 +65,7 @@ def _run(summary: Figures) -> Iterator[str]:
     if server := " at ".join(escaped(summary[key]) for key in ("model", "url") if summary[key]):
         yield f"Server: {server}"
     if not summary["complete"]:
-        yield "> PARTIAL: not every stage ran to its end."
+        yield f"> PARTIAL: {escaped(why_partial(summary))}"
     times = [f"{name} {statistic}" for name in _LATENCIES for statistic in ("p50", "p99")]
     headings = ["stage", "load", "ok", "failed", "req/s", "tok/s", *times]
     rows = [_stage_row(number, stage, stage_mark(summary, number - 1)) for number, stage in stages]
@@ -64,9 +76,14 @@ def _run(summary: Figures) -> Iterator[str]:
         rows = [[*row, outcomes.get(index, "-")] for index, row in enumerate(rows)]
     yield pipe_table(headings, rows, numbers)
 
+    if groups := throughput_groups(summary["stages"]):
+        headings = ["stage", *(f"{title}: {heading}" for title, columns in groups for heading in columns)]
+        rows = [[number, *row] for number, row in enumerate(rows_of(groups), 1)]
+        yield pipe_table(headings, rows, range(1, len(headings)))
+        yield escaped(hardware_line(summary))
     for group in transfer_groups(summary["stages"]):
         title, columns = group
-        rows = [[number, *row] for number, row in enumerate(transfer_rows([group]), 1)]
+        rows = [[number, *row] for number, row in enumerate(rows_of([group]), 1)]
         yield f"**{escaped(title)}**\n\n" + pipe_table(["stage", *columns], rows, range(1, len(columns) + 1))
     yield from map(escaped, output_check_lines(summary))
 
@@ -78,11 +95,11 @@ def _run(summary: Figures) -> Iterator[str]:
     ]
     yield pipe_table(("check", "stage", "value", "result"), checks, range(1, 3))
     failures = [
-        (where, entry["count"], kind, clean(entry["example"] or "", 300))
+        (where, count, outcome, kind, clean(example, 300))
         for where, part in ([("warm-up", summary["warmup"])] if summary["warmup"] else []) + stages
-        for kind, entry in part["failures"].items()
+        for count, outcome, kind, example in unsuccessful(part)
     ]
-    yield pipe_table(("stage", "failed", "kind", "example"), failures, range(2))
+    yield pipe_table(("stage", "requests", "outcome", "kind", "example"), failures, range(2))
     findings = [(f"Stage {number}", finding) for number, stage in stages for finding in stage["findings"]]
     findings += [("Run", finding) for finding in summary["findings"]]
     yield "\n".join(

@@ -1,13 +1,12 @@
 """The trials of a search, for a terminal."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
-from tokenrig.report.figures import OUTCOMES
+from tokenrig.report.figures import OUTCOMES, Figures
 from tokenrig.report.text import clean, styled
 
 
-def trial_lines(summary: Mapping[str, Any]) -> Iterator[str]:
+def trial_lines(summary: Figures) -> Iterator[str]:
     """In order of load, so that the boundary shows."""
     search = summary["search"]
     trials = sorted(search["trials"], key=lambda trial: trial["value"])

@@ -21,7 +21,7 @@ _GROUPS: dict[str, dict[str, tuple[tuple[str, ...], Callable[[Any], str]]]] = {
 }
 
 
-def server_block(stages: list[Figures], width: int) -> list[str]:
+def server_block(stages: list[Figures]) -> list[str]:
     """Only the columns that some stage has."""
     servers = [stage.get("server") or {} for stage in stages]
     groups = []
@@ -31,7 +31,7 @@ def server_block(stages: list[Figures], width: int) -> list[str]:
             groups.append((title, known))
     if not groups:
         return []
-    lines = grid([("server", row_numbers(len(stages))), *groups], width)
+    lines = grid([("server", row_numbers(len(stages))), *groups])
     for number, server in enumerate(servers, 1):
         if server.get("restarts"):
             lines.append(f"In stage {number} the server's counters fell: it restarted, or replicas share its address.")

@@ -16,6 +16,8 @@ from tokenrig.report.figures import (
     milliseconds,
     per_success,
     stage_mark,
+    unsuccessful,
+    why_partial,
 )
 from tokenrig.report.grid import grid, row_numbers
 from tokenrig.report.search import trial_lines
@@ -23,7 +25,6 @@ from tokenrig.report.server import server_block
 from tokenrig.report.text import WIDTH, clean, paragraph, styled, wrapped
 from tokenrig.report.throughput import throughput_blocks
 from tokenrig.report.transfer import transfer_blocks
-from tokenrig.wording import first_few, load_label
 
 _LATENCIES = {"TTFT": "ttft_ms", "TPOT": "tpot_ms", "ITL": "itl_ms", "e2e": "e2e_ms"}
 _MESSAGE_LIMIT = 300
@@ -35,10 +36,10 @@ def final_report(summary: Figures, folder: Path) -> str:
         list(_heading(summary)),
         _results(summary) if stages else [],
         _delivery(stages) if stages else [],
-        server_block(stages, WIDTH),
-        *transfer_blocks(summary, WIDTH),
-        *throughput_blocks(summary, WIDTH),
-        *breakdown_blocks(stages, WIDTH),
+        server_block(stages),
+        *transfer_blocks(summary),
+        *throughput_blocks(summary),
+        *breakdown_blocks(stages),
         _section("Requests that did not succeed", _unsuccessful(summary)),
         _section("Trials", trial_lines(summary)) if "search" in summary else _section("Checks", _checks(stages)),
         _section("Findings", _findings(summary)),
@@ -60,12 +61,7 @@ def _heading(summary: Figures) -> Iterator[str]:
     if summary["simulated"]:
         yield from paragraph(SIMULATED, "warn", "SIMULATED: ")
     if not summary["complete"]:
-        ended, skipped = summary["ended"], summary["stages_not_run"]
-        cause = clean(ended["message"] or ended["reason"].replace("_", " "), _MESSAGE_LIMIT).rstrip(".")
-        text = "Not every stage ran to its end." if ended["reason"] == "finished" else f"The run ended early: {cause}."
-        if skipped:
-            text += f" Not run: {first_few([load_label(load) for load in skipped], 5, '; ')}."
-        yield from paragraph(text, "bad", "PARTIAL: ")
+        yield from paragraph(why_partial(summary), "bad", "PARTIAL: ")
     if invalid := [number for number, stage in enumerate(summary["stages"], 1) if not stage["valid"]]:
         text = f"The client distorted {_stages(invalid)}, so those numbers are not the server's. See the findings."
         yield from paragraph(text, "bad", "INVALID: ")
@@ -125,7 +121,7 @@ def _delivery(stages: list[Figures]) -> list[str]:
         ("timing error", {"bound ms": column(lambda stage: stage["timing_error_ms"], milliseconds)}),
         ("send lag ms", _percentiles(stages, "send_lag_ms", "p50", "p99")),
     ]
-    return grid(groups, WIDTH)
+    return grid(groups)
 
 
 def _mean(tokens: float | None) -> str:
@@ -136,12 +132,9 @@ def _unsuccessful(summary: Figures) -> Iterator[str]:
     parts = [("warm-up", summary["warmup"])] if summary["warmup"] else []
     parts += [(f"stage {number}", stage) for number, stage in enumerate(summary["stages"], 1)]
     for name, part in parts:
-        for outcome, key in (("failed", "failures"), ("cancelled", "cancellations")):
-            for kind, entry in part[key].items():
-                example = f": {clean(entry['example'], _MESSAGE_LIMIT)}" if entry["example"] else ""
-                yield from paragraph(f"{entry['count']:,} {outcome} ({kind}){example}", None, f"  {name}: ")
-        if unsent := part["requests"]["unsent"]:
-            yield f"  {name}: {unsent:,} never sent"
+        for number, outcome, kind, example in unsuccessful(part):
+            text = f"{number:,} {outcome}" + (f" ({kind})" if kind else "")
+            yield from paragraph(f"{text}: {clean(example, _MESSAGE_LIMIT)}" if example else text, None, f"  {name}: ")
 
 
 def _checks(stages: list[Figures]) -> Iterator[str]:

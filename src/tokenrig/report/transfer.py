@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 
 from tokenrig.report.figures import Figures, count, figure, milliseconds, percent
-from tokenrig.report.grid import grid, row_numbers
-from tokenrig.report.text import clean, wrapped
-
-Groups = list[tuple[str, dict[str, list[str]]]]
+from tokenrig.report.grid import Groups, grid, row_numbers
+from tokenrig.report.text import WIDTH, clean, wrapped
 
 _PROVEN = {True: "yes", False: "NO", None: "unproven"}
 _PARTS = ("queue", "prefill", "transfer", "decode", "other")
@@ -35,10 +33,6 @@ def transfer_groups(stages: Sequence[Figures]) -> Groups:
     return [("KV transfer" + (f" ({backends})" if backends else ""), moved), ("mean TTFT, ms", split)]
 
 
-def transfer_rows(groups: Groups) -> list[tuple[str, ...]]:
-    return list(zip(*(cells for _, columns in groups for cells in columns.values()), strict=True))
-
-
 def output_check_lines(summary: Figures) -> list[str]:
     if not (check := summary.get("output_check")):
         return []
@@ -52,8 +46,8 @@ def output_check_lines(summary: Figures) -> list[str]:
     ]
 
 
-def transfer_blocks(summary: Figures, width: int) -> list[list[str]]:
+def transfer_blocks(summary: Figures) -> list[list[str]]:
     groups = transfer_groups(summary["stages"])
     numbers = ("", row_numbers(len(summary["stages"])))
-    checked = [line for text in output_check_lines(summary) for line in wrapped(text, width, "", "  ")]
-    return [grid([numbers, *groups], width) if groups else [], checked]
+    checked = [line for text in output_check_lines(summary) for line in wrapped(text, WIDTH, "", "  ")]
+    return [grid([numbers, *groups]) if groups else [], checked]

@@ -1,9 +1,6 @@
 """`tokenrig workload`'s description, for a terminal."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from tokenrig.report.figures import clock, figure, percent
+from tokenrig.report.figures import Figures, clock, figure, percent
 from tokenrig.report.grid import grid
 from tokenrig.report.text import WIDTH, paragraph, wrapped
 
@@ -11,7 +8,7 @@ _STATISTICS = ("min", "p50", "mean", "p90", "p99", "max")
 _ROWS = {"input_length": "input tokens", "output_length": "output tokens", "calls_per_conversation": "turns"}
 
 
-def workload_report(described: Mapping[str, Any]) -> str:
+def workload_report(described: Figures) -> str:
     def total(key: str) -> str:
         return "not known" if described[key] is None else f"{described[key]:,}"
 
@@ -31,7 +28,7 @@ def workload_report(described: Mapping[str, Any]) -> str:
             facts[f"By {label}"] = ", ".join(f"{name} {requests:,}" for name, requests in shares.items())
     lines = [line for name, text in facts.items() for line in wrapped(text, WIDTH, f"{name:16}")]
     columns = {name: [_length(described[key][name]) for key in _ROWS] for name in _STATISTICS}
-    lines += grid([("", {"": list(_ROWS.values())}), ("", columns)], WIDTH)
+    lines += grid([("", {"": list(_ROWS.values())}), ("", columns)])
     for finding in described["findings"]:
         lines += ["", *wrapped(finding["seen"], WIDTH)]
         lines += paragraph(finding["advice"], "dim")

@@ -32,7 +32,8 @@ _COUNTS_SAMPLED = 20
 
 def with_media(source: Source, traffic: Traffic, seed: int, scope: str = "") -> Source:
     """`scope` keeps apart the media of a mix's members."""
-    sections = sorted(filter(None, (traffic.images, traffic.video, traffic.audio)), key=lambda each: each.position)
+    given: tuple[_Section | None, ...] = traffic.images, traffic.video, traffic.audio
+    sections = sorted(filter(None, given), key=lambda section: section.position)
     if not sections:
         return source
     calls = source.conversation(0, 0)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from tokenrig.analysis.distribution import Figures
 from tokenrig.record.reader import StoredRun
 from tokenrig.report.page import tables
 from tokenrig.report.page.curves import curve_section
@@ -9,7 +10,7 @@ from tokenrig.report.page.details import detail_sections
 from tokenrig.report.page.differences import difference_sections
 from tokenrig.report.page.frame import color, write_frame
 from tokenrig.report.page.opening import opening_of
-from tokenrig.report.page.runs import Figures, Shown
+from tokenrig.report.page.runs import Shown
 from tokenrig.report.page.transfer import transfer_sections
 from tokenrig.report.text import clean
 
@@ -28,12 +29,12 @@ def write_page(path: Path, runs: list[tuple[str, StoredRun, Figures]], compariso
     # A side's runs share their set-up, so the first speaks for all.
     firsts = list({run.group: run for run in reversed(shown)}.values())[::-1] if inner else shown
     stages, curves, checks = tables.stage_section(shown), curve_section(shown), tables.check_section(shown)
-    details, transfers = detail_sections(shown), list(transfer_sections(shown))
+    details, by_stage = detail_sections(shown), [stages, tables.throughput_section(shown), *transfer_sections(shown)]
     sections = [
         *(
-            [*difference_sections(inner), curves, *details, stages, *transfers, checks]
+            [*difference_sections(inner), curves, *details, *by_stage, checks]
             if inner
-            else [stages, *transfers, curves, checks, *details]
+            else [*by_stage, curves, checks, *details]
         ),
         *tables.breakdown_sections(shown),
         tables.failure_section(shown),

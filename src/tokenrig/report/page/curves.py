@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from tokenrig.analysis.distribution import Figures
 from tokenrig.plan.checks import STATISTICS, Check, parse_check
 from tokenrig.report.figures import STOPPED, figure, latency, stage_mark
 from tokenrig.report.page.frame import Chart, Section, View, color, numbers
-from tokenrig.report.page.runs import LATENCIES, Figures, Shown, offered
+from tokenrig.report.page.runs import LATENCIES, Shown, offered
 from tokenrig.wording import load_label
 
 _TITLES = {key: title for key, (_, title) in LATENCIES.items()} | {"ttfa_ms": "Time to the first answer token"}

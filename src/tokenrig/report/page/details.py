@@ -170,7 +170,7 @@ def _waterfall(stage: _Stage) -> View:
         note = f"A sample of {place.size} of the {stage.sent:,} requests, evenly spaced"
         note += ", with failures favoured." if rows.failed.any() else "."
     chart = {
-        "x": {"title": "seconds since the stage began"},
+        "x": {"title": "seconds since its first request"},
         "panels": [{"y": {"rows": True}, "series": series}],
         "height": int(min(480, 120 + 12 * place.size)),
     }

@@ -1,8 +1,8 @@
 """A comparison's own sections."""
 
+from tokenrig.analysis.distribution import Figures
 from tokenrig.report.comparison import change, metric_rows
 from tokenrig.report.page.frame import Cell, Chart, Section, Table, View
-from tokenrig.report.page.runs import Figures
 from tokenrig.report.page.tables import setting
 from tokenrig.wording import load_label
 

@@ -2,9 +2,10 @@
 
 import re
 
-from tokenrig.report.figures import EXIT_STYLES, figure, latency, percent
+from tokenrig.analysis.distribution import Figures
+from tokenrig.report.figures import EXIT_STYLES, figure, latency, percent, value_at, why_partial
 from tokenrig.report.page.frame import Cell, Opening
-from tokenrig.report.page.runs import LATENCIES, Figures, Shown
+from tokenrig.report.page.runs import LATENCIES, Shown
 from tokenrig.wording import first_few, load_label
 
 _MOST_NAMED = 5
@@ -50,14 +51,7 @@ def _flags(runs: list[Shown]) -> list[Cell]:
         which = first_few(invalid, _MOST_NAMED)
         text = f"The client distorted {which}, so those numbers are not the server's. See the findings."
         flags.append(Cell("INVALID", text, "bad"))
-    for run in runs:
-        if not run.summary["complete"]:
-            ended = run.summary["ended"]
-            cause = (ended["message"] or ended["reason"].replace("_", " ")).rstrip(".")
-            text = "Not every stage ran to its end." if cause == "finished" else f"The run ended early: {cause}."
-            if skipped := run.summary["stages_not_run"]:
-                text += f" Not run: {first_few([load_label(load) for load in skipped], _MOST_NAMED)}."
-            flags.append(Cell("PARTIAL", run.name(text), "bad"))
+    flags += [Cell("PARTIAL", run.name(why_partial(run.summary)), "bad") for run in runs if not run.summary["complete"]]
     return flags
 
 
@@ -90,8 +84,8 @@ def _figures(stage: Figures) -> list[tuple[str, Cell]]:
         if stage[key]["count"]:
             median, tail = latency(stage[key]["p50"]), latency(stage[key]["p99"])
             figures.append((LATENCIES[key][1], Cell(median, f"median; p99 {tail}")))
-    if goodput := stage.get("goodput"):
-        figures.append(("Goodput", Cell(percent(goodput["share"]), "of requests met every limit")))
+    if (good := value_at(stage, "goodput", "share")) is not None:
+        figures.append(("Goodput", Cell(percent(good), "of requests met every limit")))
     if (cost := stage.get("cost_per_million_output_tokens")) is not None:
         figures.append(("Cost", Cell(figure(cost), "per million output tokens")))
     return figures

@@ -1,19 +1,17 @@
 """A run as the page sees it."""
 
 from dataclasses import dataclass
-from typing import Any
 
+from tokenrig.analysis.distribution import Figures
 from tokenrig.record.model import Manifest
 from tokenrig.record.reader import StoredRun
 from tokenrig.wording import load_label
-
-Figures = dict[str, Any]
 
 LATENCIES = {
     "ttft_ms": ("TTFT", "Time to first token"),
     "tpot_ms": ("TPOT", "Time per output token"),
     "itl_ms": ("ITL", "Gaps between tokens"),
-    "e2e_ms": ("e2e", "Time for the whole request"),
+    "e2e_ms": ("e2e", "End-to-end time"),
 }
 
 

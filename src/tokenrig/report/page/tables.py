@@ -2,9 +2,10 @@
 
 import json
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+from tokenrig.analysis.distribution import Figures
 from tokenrig.plan.checks import parse_check
 from tokenrig.report.command import compare_command, hides_secrets, repeat_command
 from tokenrig.report.figures import (
@@ -15,22 +16,16 @@ from tokenrig.report.figures import (
     per_success,
     percent,
     stage_mark,
+    unsuccessful,
     value_at,
 )
+from tokenrig.report.grid import Groups, rows_of
 from tokenrig.report.page.frame import Cell, Section, Table
-from tokenrig.report.page.runs import LATENCIES, Figures, Shown
+from tokenrig.report.page.runs import LATENCIES, Shown
+from tokenrig.report.throughput import hardware_line, throughput_groups
 from tokenrig.wording import first_few
 
 _MOST_ROWS = 1000
-_OPTIONAL: dict[tuple[str, str], tuple[Callable[[Figures], float | None], Callable[[float | None], str]]] = {
-    ("Throughput", "steady tok/s"): (lambda s: value_at(s, "steady", "output_tokens_per_s"), figure),
-    ("Tok/s for each", "user"): (lambda s: s.get("output_tokens_per_s_per_user"), figure),
-    ("Tok/s for each", "GPU"): (lambda s: s.get("output_tokens_per_s_per_gpu"), figure),
-    ("Goodput", "share"): (lambda s: value_at(s, "goodput", "share"), percent),
-    ("Goodput", "req/s"): (lambda s: value_at(s, "goodput", "requests_per_s"), figure),
-    ("Per million tokens", "cost"): (lambda s: s.get("cost_per_million_output_tokens"), figure),
-    ("Per million tokens", "joules"): (lambda s: s.get("energy_per_million_output_tokens_j"), figure),
-}
 
 
 def _stages(runs: list[Shown]) -> Iterator[tuple[Shown, int, Figures]]:
@@ -39,17 +34,15 @@ def _stages(runs: list[Shown]) -> Iterator[tuple[Shown, int, Figures]]:
 
 def stage_section(runs: list[Shown]) -> Section:
     stages = [stage for _, _, stage in _stages(runs)]
-    optional = {name: how for name, how in _OPTIONAL.items() if any(how[0](stage) is not None for stage in stages)}
     latencies = [key for key in LATENCIES if any(stage[key]["count"] for stage in stages)]
     columns = [("", "Stage"), ("", ""), ("Requests", "ok"), ("Requests", "failed")]
-    columns += [("Throughput", "req/s"), ("Throughput", "tok/s"), *optional, *_latency_columns(latencies)]
+    columns += [("Throughput", "req/s"), ("Throughput", "tok/s"), *_latency_columns(latencies)]
     rows = [
         [
             Cell(run.stage_name(index)),
             _state(run, index),
             *_counts(stage),
             *(Cell(figure(stage[key])) for key in ("requests_per_s", "output_tokens_per_s")),
-            *(Cell(write(value(stage))) for value, write in optional.values()),
             *_latency_cells(stage, latencies),
         ]
         for run, index, stage in _stages(runs)
@@ -58,6 +51,20 @@ def stage_section(runs: list[Shown]) -> Section:
     if any(cell.note for row in rows for cell in row[2:]):
         note += " Under a percentile is its 95% interval; ? marks an end that needs a longer run."
     return Section("Stages", note, table=Table(columns, rows, words=(0, 1)))
+
+
+def stage_table(runs: list[Shown], groups: Groups) -> Table:
+    """`groups` has a row for each stage of each run."""
+    names = [run.stage_name(index) for run, index, _ in _stages(runs)]
+    columns = [("", "Stage"), *((title[0].upper() + title[1:], heading) for title, own in groups for heading in own)]
+    return Table(columns, [list(map(Cell, (name, *row))) for name, row in zip(names, rows_of(groups), strict=True)])
+
+
+def throughput_section(runs: list[Shown]) -> Section:
+    groups = throughput_groups([stage for _, _, stage in _stages(runs)])
+    hardware = dict.fromkeys(f" {run.name(line)}." for run in runs if (line := hardware_line(run.summary)))
+    note = "Steady figures leave out the time in which the load builds up and drains." + "".join(hardware)
+    return Section("Throughput", note, table=stage_table(runs, groups) if groups else None)
 
 
 def _state(run: Shown, index: int) -> Cell:
@@ -134,14 +141,11 @@ def breakdown_sections(runs: list[Shown]) -> Iterator[Section]:
 def failure_section(runs: list[Shown]) -> Section:
     parts = [(run.name("warm-up"), run.summary["warmup"]) for run in runs if run.summary["warmup"]]
     parts += [(run.stage_name(index), stage) for run, index, stage in _stages(runs)]
-    items = []
-    for name, part in parts:
-        for outcome, key, tone in (("failed", "failures", "bad"), ("cancelled", "cancellations", "")):
-            for kind, entry in part[key].items():
-                tag = f"{entry['count']:,} {outcome}: {kind}"
-                items.append((Cell(tag, (entry["example"] or "")[:2000], tone), name))
-        if unsent := part["requests"]["unsent"]:
-            items.append((Cell(f"{unsent:,} never sent"), name))
+    items = [
+        (Cell(f"{count:,} {outcome}" + (kind and f": {kind}"), example[:2000], "bad" * (outcome == "failed")), name)
+        for name, part in parts
+        for count, outcome, kind, example in unsuccessful(part)
+    ]
     return Section("Failures", "Each kind in each stage, with its first message.", items=items)
 
 
