@@ -41,7 +41,6 @@ MODELS = ["base", "support-lora", "llama-3", "MODEL", "models/llama", "Qwen/Qwen
 SMALLER = {
     "--concurrency": "2",
     "--rate": "200",
-    "--duration": "0.3",
     "--requests": "3",
     "--think-time": "0",
     "--prefix-tokens": "400",
@@ -106,6 +105,9 @@ def reader(files, urls, tmp_path, monkeypatch, capfd):
     shutil.copytree(files, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TOKENRIG_DEBUG", "1")
+    if sys.dont_write_bytecode:  # or each of some sixty processes would compile the package again
+        monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+        monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(files.with_name("bytecode")))
     for name in re.findall(r"\$\{(\w+)\}", "".join(block.text for block in BLOCKS)):
         monkeypatch.setenv(name, "from-the-environment")
     resolve = socket.getaddrinfo
@@ -136,15 +138,16 @@ class Reader:
     def read(self, words):
         """As written: the flags and the plan are checked, and the command's own work is left out."""
         command, context = _tokenrig, click.Context(_tokenrig)
-        rest, called = list(words), []
+        rest = list(words)
         while isinstance(command, click.Group) and rest and not rest[0].startswith("-"):
             command = command.get_command(context, rest.pop(0))
             assert command, "there is no such command"
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(command, "callback", lambda **values: called.append(values))
+            patch.setattr(command, "callback", lambda **_: None)
             # These would be fetched while the arguments are read.
             local = [re.sub(r"^(s3|gs)://.*", "runs/a", word) if words[0] == "compare" else word for word in words]
-            assert self._type(local)[0] == 0, self.output
+            code, output = self._type(local)
+        assert code == 0, output
 
     def run(self, words, judges=False):
         saved = set(Path().rglob("summary.json"))
@@ -162,13 +165,12 @@ class Reader:
             code = _exit_code(list(words))
         except SystemExit as stop:  # the other tools' parsers
             code = stop.code
-        self.output = "".join(self._capfd.readouterr())
-        return code, self.output
+        return code, "".join(self._capfd.readouterr())
 
     def tokenrig(self, words):
         words = [name for word in words for name in ("/" in word and sorted(glob.glob(word))) or [word]]
-        words = [word.replace("/models/", "models/") for word in words]
-        self.read([word if word != "URL" else self.url for word in words])
+        words = [word.replace("/models/", "models/").replace("$CASES", "*") for word in words]
+        self.read([self.url if word == "URL" else word for word in words])
         if NEEDS_MORE.search(" ".join(words)):
             return
         if words[0] == "sim":
@@ -202,24 +204,28 @@ class Reader:
 
     def plan(self, text):
         """A plan, a suite, or a part of one."""
-        Path("example.yaml").write_text(text)
+        write("example.yaml", text)
         plans = [case.plan for case in read_suite("example.yaml").cases]
         engines = {plan.deployment and plan.deployment.engine for plan in plans}
-        if engines - {None, "sim"}:
+        # Prefill and decode workers cost seconds to start, and tests/transfer runs them.
+        if engines - {None, "sim"} or plans[0].has_prefill_workers:
             self.run(["up", "example.yaml", "--dry-run"])
         elif NEEDS_MORE.search(text) or any(plan.load.ray or plan.output_check for plan in plans):
             return
         elif is_suite(yaml.safe_load(text)):
             self.run(["gate", "example.yaml", "--sim", "--scale", "0.05", *ADDED["gate"]])
         else:
-            Path("example.yaml").write_text(ADDRESS.sub(self.url, text))
+            write("example.yaml", ADDRESS.sub(self.url, text))
             server = [] if "sim" in engines else ["--url", self.url]
             self.run(["run", "example.yaml", *server, *FEW, "--concurrency", "2"], judges=bool(plans[0].checks))
 
 
 def shortened(words):
-    words = [SMALLER.get(flag, word) for flag, word in zip(["", *words], words, strict=False)]
-    if words[0] == "compare" and not words[1].startswith("runs/"):
+    is_comparison = words[0] == "compare" and not words[1].startswith("runs/")
+    replaced = {"--duration", "--concurrency"} if is_comparison else {"--duration"}
+    pairs = zip(["", *words], words, strict=False)
+    words = [SMALLER.get(flag, word) for flag, word in pairs if not replaced & {flag, word}]
+    if is_comparison:
         return words + LIVE_COMPARISON
     if "--sim" in words and words[0] != "gate":
         words += ["--sim-option", "ttft_ms=50", "--sim-option", "itl_ms=0"]
@@ -285,7 +291,8 @@ def test_commands(words, block, reader):
     elif program == "python" and arguments[0] == "-m" and arguments[1].startswith("tokenrig.sim"):
         reader.serve(arguments)
     elif program == "pytest" and "--tokenrig-suite" in arguments:
-        subprocess.run([sys.executable, "-m", *words, "--collect-only"], check=True)
+        only_ours = ["--disable-plugin-autoload", "-p", "tokenrig.gate.pytest_plugin"]
+        subprocess.run([sys.executable, "-m", *words, *only_ours, "--collect-only"], check=True)
     elif program == "python" or program.startswith("scripts/"):
         assert (ROOT / (arguments[0] if program == "python" else program)).is_file()
     else:
