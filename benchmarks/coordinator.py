@@ -46,7 +46,7 @@ def record(number, events, rng):
 def cpu_seconds(folder, events, reports):
     rng = Random(0)
     records = [record(number, events, rng) for number in range(RECORDS_PER_REPORT)]
-    more, last = (framed(Report(records, {}, 0, 0, None, 0, WorkerHealth(0), done)) for done in (False, True))
+    more, last = (framed(Report(records, {}, 0, 0, None, [0], WorkerHealth(0), done)) for done in (False, True))
     (folder / "reports").write_bytes(more * (reports - 1) + last)
     ours, theirs = socket.socketpair()
     theirs.sendall(framed(Ready()))

@@ -93,7 +93,7 @@ class Hostile(Scripted):
                     self._reply(sock)
                 elif line.startswith("GET"):
                     sock.sendall(json_response({"data": [{"id": "scripted"}]}))
-                else:
+                elif body:  # else the client hung up in mid-request
                     answer(Call(sock, number, line, headers, json.loads(body)))
 
 

@@ -94,7 +94,7 @@ def test_the_fatal_count_is_the_least_that_decides_a_percentile(quantile):
 @pytest.mark.parametrize("check", ["ttft.p99 < 3s", "e2e.p99 < 3s"])
 def test_requests_that_still_wait_stop_a_trial_once_past_the_limit(check):
     watch, stage = Watch([parse_check(check)], 0, 100, True), StageRecord(0, {}, 0, planned=50, started=4)
-    watch.observe(0, Report([], {}, 4, 4, 1, 0, WorkerHealth(0), False))
+    watch.observe(0, Report([], {}, 4, 4, 1, [0], WorkerHealth(0), False))
     assert [watch.says_stop(stage, round(s * 1e9)) for s in (0.2, 2.9, 3.3)] == [False, False, True]
 
 

@@ -66,4 +66,4 @@ def check_success(reply, capture):
     assert reply.cached_tokens == usage.get("prompt_tokens_details", {}).get("cached_tokens")
     assert reply.finish_reason == choices[-1].get("finish_reason")
     assert reply.model == events[0].get("model")
-    assert reply.extras == {name: events[-1][name] for name in ("usage", "timings") if name in events[-1]}
+    assert reply.extras == {name: events[-1][name] for name in ["timings"] if name in events[-1]}

@@ -3,7 +3,7 @@ import json
 import pytest
 from wire.decoding import DONE, STOP, cut, decode, decoder, delta, event, outcome
 
-from tokenrig.wire.reply import Failure
+from tokenrig.wire.failure import Failure
 
 HI = delta(content="Hi")
 WHOLE = json.dumps({"choices": [{"message": {"content": "Hi"}, "finish_reason": "stop"}]}).encode()
@@ -85,7 +85,7 @@ def test_text_finish_reason_and_usage_in_one_event():
     reply = decode(event(choices=[choice], usage=usage, model="m"))
     assert (reply.input_tokens, reply.output_tokens, reply.cached_tokens, reply.reasoning_tokens) == (9, 40, 0, 36)
     assert (reply.event_ns, reply.reasoning, reply.finish_reason, reply.model) == ([0], "", "length", "m")
-    assert reply.extras == {"usage": usage, "avg_decoded_tokens_per_iter": 2.5}
+    assert reply.extras == {"avg_decoded_tokens_per_iter": 2.5}
 
 
 def test_usage_is_a_running_total_and_is_never_guessed():

@@ -10,8 +10,8 @@ from tokenrig.load.balance import choose_target
 from tokenrig.load.messages import Job
 from tokenrig.wire.apis import APIS
 from tokenrig.wire.http import frame, header_lines
-from tokenrig.wire.reply import Reply
 from tokenrig.wire.request import Request
+from tokenrig.wire.result import Reply
 from tokenrig.workload.conversation import Call, Conversation
 from tokenrig.workload.render import Answer, write_ids, write_messages
 from tokenrig.workload.schedule import Schedule

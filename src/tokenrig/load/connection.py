@@ -5,6 +5,7 @@ import os
 import socket
 import ssl
 import struct
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from httptools import HttpParserError, HttpParserUpgrade
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from tokenrig.load.exchange import Exchange
 
 READ_SIZE = 1 << 16
+BAD_BYTES = (HttpParserError, HttpParserUpgrade, ssl.SSLError)
 _DATA_SEGMENTS_IN = struct.Struct("152xI")  # tcpi_data_segs_in of struct tcp_info
 _OUR_LIMITS = {errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.EADDRINUSE, errno.ENOBUFS, errno.ENOMEM}
 
@@ -54,6 +56,7 @@ class Connection:
         "ended_ns",
         "exchange",
         "fd",
+        "feed",
         "framing",
         "idle_since_ns",
         "ready",
@@ -66,6 +69,7 @@ class Connection:
         self.fd = self.sock.fileno()
         self.recvmsg = self.sock.recvmsg
         self.framing = Framing()
+        self.feed: Callable[[bytes], None] = self.framing.feed  # takes the socket's bytes in the middle of a response
         self.exchange: Exchange | None = None
         self.ready = False  # connected, through the tunnel and the handshake
         self.answered = False  # any byte of the present response has come
@@ -139,26 +143,20 @@ class Connection:
                 return
             if self._tls:
                 data = self._tls.decrypt(data)
-        except ssl.SSLError as error:
-            raise Broken("tls", f"TLS failed: {error.reason or error}") from None
-        if data:
-            if self.exchange is None:
-                raise Broken("protocol", "the server spoke on an idle connection")
-            self.answered = True
-            self.parse(data)
+            if data:
+                if self.exchange is None:
+                    raise Broken("protocol", "the server spoke on an idle connection")
+                self.answered = True
+                framing.feed(data)
+        except BAD_BYTES as error:
+            self.refuse(error)
         framing.stamps.append(stamp)
         self.settle(size, seen_empty_ns, by_kernel)
-        if self._tls and self._tls.ended and not framing.complete:
-            self._closed_by_peer(stamp)
-
-    def parse(self, data: bytes) -> None:
-        try:
-            self.framing.feed(data)
-        except (HttpParserError, HttpParserUpgrade) as error:
-            self.refuse(error)
 
     def refuse(self, error: Exception) -> None:
-        """Bytes that are not HTTP fail the request, unless its response had already ended."""
+        """Bytes that are not TLS or not HTTP fail the request, unless its response had already ended."""
+        if isinstance(error, ssl.SSLError):
+            raise Broken("tls", f"TLS failed: {error.reason or error}") from None
         self.framing.reusable = False
         if not self.framing.complete:
             del self.framing.pieces[len(self.framing.stamps) :]
@@ -175,7 +173,8 @@ class Connection:
             seen_empty_ns = self._unread_since
         full = size == READ_SIZE
         # One HTTP chunk is one write of the server's, whatever it holds.
-        one_write = found == 1 and framing.chunked and not (framing.complete or full or self._unread_since)
+        more = full or (self._tls is not None and self._tls.mid_record)
+        one_write = found == 1 and framing.chunked and not (framing.complete or more or self._unread_since)
         self._unread_since = seen_empty_ns if full else None
         if full:
             self._poller.rearm(self.fd, writing=self._unsent is not None)
@@ -193,7 +192,9 @@ class Connection:
                 raise Broken("too_large", f"the response has over {MAX_HEAD_BYTES // 1024} KiB of headers or framing")
         if framing.complete:
             self.ended_ns = self._clock.read(stamp)
-        framing.flowing = by_kernel and framing.chunked and not (framing.complete or full or self._tls)
+        elif self._tls and self._tls.ended:
+            self._closed_by_peer(stamp)
+        framing.flowing = by_kernel and framing.chunked and not (framing.complete or full)
 
     def take_reads(self) -> tuple[list[bytes], list[bytes], dict[int, int]]:
         framing = self.framing
@@ -213,6 +214,14 @@ class Connection:
         self._poller.remove(self.fd)
         self.sock.close()
         self.framing.close()
+        del self.feed
+
+    def _decrypt_and_feed(self, data: bytes) -> None:
+        tls = self._tls
+        assert tls
+        self.framing.feed(tls.decrypt(data))
+        if tls.mid_record or tls.ended:
+            self.framing.flowing = False
 
     def _was_one_segment(self) -> bool:
         """Whether as many segments as reads have come since the last look, in which case none were merged."""
@@ -271,3 +280,5 @@ class Connection:
         if self._tls and (answer := self._tls.shake_hands(data)):
             self._write(answer)
         self.ready = self._tls is None or self._tls.established
+        if self._tls:
+            self.feed = self._decrypt_and_feed

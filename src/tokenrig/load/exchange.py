@@ -9,7 +9,8 @@ from tokenrig.load.pacing import NEVER
 from tokenrig.load.route import Route
 from tokenrig.record.model import RequestRecord
 from tokenrig.wire.apis import APIS
-from tokenrig.wire.reply import Reply, ReplyDecoder
+from tokenrig.wire.reply import ReplyDecoder
+from tokenrig.wire.result import Reply
 
 
 class Cancelled(Broken):
@@ -108,8 +109,8 @@ class Exchange:
         record = self.record
         record.finish_reason = reply.finish_reason
         record.cached_tokens = reply.cached_tokens
-        if own := {name: value for name, value in reply.extras.items() if name != "usage"}:
-            record.server_fields = msgspec.json.encode(own).decode()
+        if reply.extras:
+            record.server_fields = msgspec.json.encode(reply.extras).decode()
         if streamed:
             record.event_ns, record.error_ns = reply.event_ns, reply.error_ns
             record.first_error_ns, record.first_answer_ns = reply.first_error_ns, reply.first_answer_ns

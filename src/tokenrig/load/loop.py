@@ -4,12 +4,10 @@ import gc
 import time
 from collections.abc import Sequence
 
-from httptools import HttpParserError, HttpParserUpgrade
-
 from tokenrig.load.chain import Supply
 from tokenrig.load.channel import Channel
 from tokenrig.load.clock import STAMP_SPACE, Clock
-from tokenrig.load.connection import READ_SIZE, Broken, Connection
+from tokenrig.load.connection import BAD_BYTES, READ_SIZE, Broken, Connection
 from tokenrig.load.dialer import Dialer
 from tokenrig.load.leases import make_leased_pacer
 from tokenrig.load.ledger import Ledger
@@ -147,8 +145,8 @@ class StageLoop:
                         raise connection.lost(error) from None
                     if ancillary:
                         try:
-                            framing.feed(data)
-                        except (HttpParserError, HttpParserUpgrade) as error:
+                            connection.feed(data)
+                        except BAD_BYTES as error:
                             connection.refuse(error)
                         stamps = framing.stamps
                         stamps.append(ancillary[0][2])
@@ -225,10 +223,9 @@ class StageLoop:
                 traffic.started,
                 len(traffic.in_flight),
                 self._waiting_since_ns,
-                max(traffic.last_outputs_ns),
+                traffic.last_outputs_ns,
                 health,
                 done,
-                tuple(traffic.last_outputs_ns),
             )
         )
         traffic.records, traffic.uncounted = [], {}

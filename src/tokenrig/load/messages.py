@@ -1,6 +1,9 @@
 """What the coordinator and its workers tell each other."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+import msgspec
 
 from tokenrig.load.route import Route
 from tokenrig.record.model import RequestRecord, WorkerHealth
@@ -54,8 +57,7 @@ class Ready:
     pass
 
 
-@dataclass(frozen=True)
-class Report:
+class Report(msgspec.Struct, array_like=True):
     """Sent several times a second during a stage, which also shows that the worker is alive."""
 
     records: list[RequestRecord]
@@ -63,7 +65,14 @@ class Report:
     started: int
     in_flight: int
     waiting_since_ns: int | None  # of the request that has gone longest without output
-    last_output_ns: int
+    last_outputs_ns: list[int]  # of each server
     health: WorkerHealth
     done: bool
-    last_outputs_ns: tuple[int, ...] = ()  # of each server
+
+    def __reduce__(self) -> tuple[Callable[[bytes], "Report"], tuple[bytes]]:
+        # Pickling the records themselves costs several times as much, on both sides.
+        return _unpack_report, (msgspec.msgpack.encode(self),)
+
+
+def _unpack_report(packed: bytes) -> Report:
+    return msgspec.msgpack.decode(packed, type=Report)

@@ -15,6 +15,7 @@ _IDLE_LIMIT_NS = 4_000_000_000
 _STATED_TIMEOUT = re.compile(r"timeout=(\d{1,6})")
 _RETRY_NS = 250_000_000
 _HANG_UP_NS = 100_000_000
+_STALE_LOOK_NS = 10_000_000
 _MOST_REPLACEMENTS = 512
 _MOST_OPENING = 64
 _SPARES_FOR_DRIFT = 2
@@ -128,6 +129,7 @@ class Pools:
         self.by_fd: dict[int, Connection] = {}
         self.each = [Pool(dialer, poller, clock, self.by_fd) for dialer in dialers]
         self._all_slots = slots
+        self._look_for_stale_ns = 0
         self._slots, self._spares = share_of(slots, len(dialers)), share_of(spares, len(dialers))
 
     @property
@@ -150,7 +152,12 @@ class Pools:
         return False
 
     def drop_one_if_stale(self, now: int) -> bool:
-        return any(pool.drop_oldest_if_stale(now) for pool in self.each)
+        if now < self._look_for_stale_ns:
+            return False
+        if any(pool.drop_oldest_if_stale(now) for pool in self.each):
+            return True
+        self._look_for_stale_ns = now + _STALE_LOOK_NS
+        return False
 
     def close(self) -> None:
         for pool in self.each:

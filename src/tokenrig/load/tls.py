@@ -6,13 +6,14 @@ _RECORD_SIZE = 1 << 15
 
 
 class TlsLayer:
-    __slots__ = ("_incoming", "_outgoing", "_tls", "ended", "established")
+    __slots__ = ("_incoming", "_outgoing", "_tls", "ended", "established", "mid_record")
 
     def __init__(self, context: ssl.SSLContext, host: str, session: ssl.SSLSession | None) -> None:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=host, session=session)
         self.established = False
         self.ended = False
+        self.mid_record = False  # the last bytes that came gave no text yet
 
     @property
     def session(self) -> ssl.SSLSession | None:
@@ -35,12 +36,12 @@ class TlsLayer:
     def decrypt(self, received: bytes) -> bytes:
         incoming = self._incoming
         incoming.write(received)
-        plain = b""
+        plain, self.mid_record = b"", False
         try:
             while incoming.pending and not self.ended:
                 record = self._tls.read(_RECORD_SIZE)
                 self.ended = not record
                 plain += record
         except ssl.SSLWantReadError:
-            pass
+            self.mid_record = True
         return plain

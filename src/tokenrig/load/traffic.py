@@ -1,7 +1,7 @@
 """A worker's calls in one stage: starting them, watching them, and turning them into records."""
 
 import heapq
-from collections import deque
+from collections import OrderedDict, deque
 from itertools import count
 
 from tokenrig.load.chain import Chain, Supply
@@ -13,7 +13,7 @@ from tokenrig.load.pacing import NEVER, Pacer
 from tokenrig.load.pool import Pool
 from tokenrig.record.model import RequestRecord
 from tokenrig.wire.limits import MAX_HELD_BYTES, MIB
-from tokenrig.wire.reply import Reply
+from tokenrig.wire.result import Reply
 from tokenrig.workload.schedule import Schedule
 
 _VISIT_NS = 500_000_000
@@ -38,9 +38,13 @@ class Traffic:
         self._order = count()
         self._paused: list[tuple[int, int, Chain, int]] = []  # calls that wait only for their time
         self._visits: list[tuple[int, int, Exchange]] = []
+        # First visits fall due in order, and short calls end before theirs, so these are kept out of the heap.
+        self._unvisited: OrderedDict[Exchange, int] = OrderedDict()
+        self._limits_are_far = min(self._timeout_ns, self._stall_ns) > _VISIT_NS
         self._stopped: str | None = None
         self._held_bytes = 0
         self.deadline_ns = NEVER
+        self.next_visit_ns = NEVER  # or earlier, if that call has ended since
         self.in_flight: set[Exchange] = set()
         self.ended: deque[Exchange] = deque()  # not decoded yet
         self.records: list[RequestRecord] = []
@@ -58,10 +62,6 @@ class Traffic:
             return NEVER
         wake = self._start_ns + self._pacer.wake_ns
         return min(wake, self._paused[0][0]) if self._paused else wake
-
-    @property
-    def next_visit_ns(self) -> int:
-        return self._visits[0][0] if self._visits else NEVER
 
     def begin(self, start_ns: int) -> None:
         self._start_ns = start_ns
@@ -104,6 +104,7 @@ class Traffic:
                 self._pools[exchange.target].give_back(connection, now)
         exchange.record.end_ns, exchange.broken = end_ns, broken
         self.in_flight.discard(exchange)
+        self._unvisited.pop(exchange, None)
         self._held_bytes -= exchange.held_bytes
         self.ended.append(exchange)
         refused = broken is not None and broken.kind in ("connect", "client_resources")
@@ -126,8 +127,15 @@ class Traffic:
             self._continue(exchange.chain, record, reply)
 
     def visit_next(self, now: int) -> None:
+        if self._visits and self._visits[0][0] <= now:
+            self._visit(heapq.heappop(self._visits)[2], now)
+        elif next(iter(self._unvisited.values()), NEVER) <= now:
+            self._visit(self._unvisited.popitem(last=False)[0], now)
+        first = next(iter(self._unvisited.values()), NEVER)
+        self.next_visit_ns = min(first, self._visits[0][0]) if self._visits else first
+
+    def _visit(self, exchange: Exchange, now: int) -> None:
         """Decode what a call has received so far, and hold it to its time limits."""
-        exchange = heapq.heappop(self._visits)[2]
         connection = exchange.connection
         if connection is None:
             return
@@ -209,14 +217,20 @@ class Traffic:
             exchange.request, exchange.record.new_connection = request, True
         exchange.started(now, free_ns)
         self.in_flight.add(exchange)
-        self._plan_visit(exchange, now)
+        if self._limits_are_far and exchange.cancel_ns == NEVER:
+            self._unvisited[exchange] = now + _VISIT_NS
+            self.next_visit_ns = min(self.next_visit_ns, now + _VISIT_NS)
+        else:
+            self._plan_visit(exchange, now)
 
     def _saw_output(self, target: int, at: int) -> None:
         self.last_outputs_ns[target] = max(self.last_outputs_ns[target], at)
 
     def _plan_visit(self, exchange: Exchange, now: int) -> None:
         limits = (exchange.record.start_ns or 0) + self._timeout_ns, exchange.output_ns + self._stall_ns
-        heapq.heappush(self._visits, (min(now + _VISIT_NS, exchange.cancel_ns, *limits), next(self._order), exchange))
+        due = min(now + _VISIT_NS, exchange.cancel_ns, *limits)
+        heapq.heappush(self._visits, (due, next(self._order), exchange))
+        self.next_visit_ns = min(self.next_visit_ns, due)
 
     def _continue(self, chain: Chain, record: RequestRecord, reply: Reply | None) -> None:
         if reply and record.status == "succeeded":

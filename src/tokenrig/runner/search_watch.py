@@ -33,7 +33,7 @@ class Watch:
         self._started: list[tuple[int, int]] = [(0, 0)]  # when, and how many by then
 
     def observe(self, worker: int, report: Report) -> None:
-        self._last_output_ns = max(self._last_output_ns, report.last_output_ns)
+        self._last_output_ns = max(self._last_output_ns, *report.last_outputs_ns)
         self._waiting_since.pop(worker, None)
         if report.waiting_since_ns is not None:
             self._waiting_since[worker] = report.waiting_since_ns

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from tokenrig.wire.chatform import SYSTEM_ROLES, calls_of, fields_of, image_url, parts_of, text_of
-from tokenrig.wire.dialect import JSON_ERRORS, Api, Count, Counts, Text, ToolFragment, Update, decode_json, keep_extra
+from tokenrig.wire.dialect import JSON_ERRORS, Api, Count, Counts, Text, ToolFragment, Update, decode_json
 from tokenrig.wire.failure import one_line, server_message
 from tokenrig.wire.request import BodyOptions, Request, with_user_fields
 
@@ -139,7 +139,7 @@ class _Block(Struct, gc=False):
 
 class _Start(Struct, gc=False):
     model: str | None = None
-    usage: Raw = Raw()
+    usage: _Usage | None = None
 
 
 class _Event(Struct, gc=False):
@@ -153,12 +153,11 @@ class _Event(Struct, gc=False):
     content: list[_Block] | None = None
     model: str | None = None
     stop_reason: str | None = None
-    usage: Raw = Raw()
+    usage: _Usage | None = None
     error: Any = None
 
 
 _EVENT = msgspec.json.Decoder(_Event)
-_USAGE: msgspec.json.Decoder[_Usage | None] = msgspec.json.Decoder(_Usage | None)
 
 
 def _read(data: bytes) -> Update:
@@ -186,8 +185,7 @@ def _read(data: bytes) -> Update:
     return update
 
 
-def _add_usage(update: Update, raw: Raw, *, final: bool) -> None:
-    usage = decode_json(_USAGE, bytes(raw)) if raw else None
+def _add_usage(update: Update, usage: _Usage | None, *, final: bool) -> None:
     if usage is None:
         return
     parts = {
@@ -202,7 +200,6 @@ def _add_usage(update: Update, raw: Raw, *, final: bool) -> None:
     if final:  # the opening event's output counts are placeholders
         update.counts.output_tokens = usage.output_tokens
         update.counts.reasoning_tokens = (usage.output_tokens_details or _OutputDetails()).thinking_tokens
-    keep_extra(update.extras, "usage", raw)
 
 
 class _PlainDelta(Struct, gc=False, kw_only=True):

@@ -32,7 +32,7 @@ def one_line(text: str) -> str:
     text = " ".join(text[:MAX_ERROR_BODY_BYTES].split())
     if len(text) > MAX_MESSAGE_CHARS:
         text = text[: MAX_MESSAGE_CHARS - 3] + "..."
-    return "".join(char if char.isprintable() else "\ufffd" for char in text)
+    return text if text.isprintable() else "".join(char if char.isprintable() else "\ufffd" for char in text)
 
 
 def server_message(body: bytes) -> str:

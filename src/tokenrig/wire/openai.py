@@ -79,13 +79,13 @@ class _Event(Struct, gc=False):
     choices: list[_Choice] | None = None
     model: Any = None
     object: Any = None
-    usage: Raw = Raw()
+    usage: _Usage | None = None
     timings: Raw = Raw()
     error: Any = None
 
 
 _EVENT = msgspec.json.Decoder(_Event)
-_USAGE: msgspec.json.Decoder[_Usage | None] = msgspec.json.Decoder(_Usage | None)
+_NO_DETAILS = _Details()
 
 
 def _read(data: bytes) -> Update:
@@ -95,9 +95,8 @@ def _read(data: bytes) -> Update:
     update = Update(model=event.model if isinstance(event.model, str) else None)
     if event.choices:
         _read_choices(event.choices, update)
-    if event.usage and (usage := decode_json(_USAGE, bytes(event.usage))):
-        update.counts = _counts(usage)
-        keep_extra(update.extras, "usage", event.usage)
+    if event.usage:
+        update.counts = _counts(event.usage)
     if event.timings:
         keep_extra(update.extras, "timings", event.timings)
     if event.error or (event.object == "error" and not event.choices):
@@ -133,8 +132,8 @@ def _fragment(call: _ToolCall) -> ToolFragment:
 
 
 def _counts(usage: _Usage) -> Counts:
-    cached = (usage.prompt_tokens_details or _Details()).cached_tokens
-    reasoning = (usage.completion_tokens_details or _Details()).reasoning_tokens
+    cached = (usage.prompt_tokens_details or _NO_DETAILS).cached_tokens
+    reasoning = (usage.completion_tokens_details or _NO_DETAILS).reasoning_tokens
     return Counts(
         usage.prompt_tokens, usage.completion_tokens, cached, usage.reasoning_tokens if reasoning is None else reasoning
     )

@@ -1,15 +1,13 @@
 """Decode one HTTP response body, read by read, into a Reply."""
 
 from tokenrig.wire import limits
-from tokenrig.wire.dialect import JSON_ERRORS, Api, Update
+from tokenrig.wire.dialect import JSON_ERRORS, Api
 from tokenrig.wire.failure import Failure, ReplyError, one_line, server_message
 from tokenrig.wire.inflate import Inflater
 from tokenrig.wire.result import Reply
 from tokenrig.wire.sse import EventSplitter, json_lines
 
-__all__ = ["Failure", "Reply", "ReplyDecoder"]
-
-_SMALLEST_BATCH = 3
+_SMALLEST_BATCH = 2
 
 
 class ReplyDecoder:
@@ -167,7 +165,8 @@ class ReplyDecoder:
             if answered and reply.first_answer_ns is None:
                 reply.first_answer_ns = stamp
         self._done = update.done
-        _raise_server_error(update)
+        if update.error is not None:
+            raise ReplyError("server_error", update.error)
 
     def _finish_stream(self, broken: str | None) -> None:
         reply = self.reply
@@ -213,9 +212,5 @@ class ReplyDecoder:
         if body and not body.isspace():
             update = self._api.read(body)
             self.reply.add(update, streamed=False)
-            _raise_server_error(update)
-
-
-def _raise_server_error(update: Update) -> None:
-    if update.error is not None:
-        raise ReplyError("server_error", update.error)
+            if update.error is not None:
+                raise ReplyError("server_error", update.error)

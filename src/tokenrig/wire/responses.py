@@ -98,7 +98,7 @@ class _Response(Struct, gc=False):
     status: str | None = None
     output: list[_Item] | None = None
     incomplete_details: _Incomplete | None = None
-    usage: Raw = Raw()
+    usage: _Usage | None = None
     error: Any = None
 
 
@@ -114,7 +114,6 @@ class _Event(Struct, gc=False):
 
 _EVENT = msgspec.json.Decoder(_Event)
 _RESPONSE = msgspec.json.Decoder(_Response)
-_USAGE: msgspec.json.Decoder[_Usage | None] = msgspec.json.Decoder(_Usage | None)
 _CALLS = ("function_call", "custom_tool_call")
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
 
@@ -164,10 +163,9 @@ def _call(item: _Item, index: int | None) -> ToolFragment:
 
 def _ending(response: _Response, implied_status: str) -> Update:
     update = Update(model=response.model, done=True)
-    if response.usage and (usage := decode_json(_USAGE, bytes(response.usage))):
+    if usage := response.usage:
         inputs, outputs = usage.input_tokens_details or _Details(), usage.output_tokens_details or _Details()
         update.counts = Counts(usage.input_tokens, usage.output_tokens, inputs.cached_tokens, outputs.reasoning_tokens)
-        keep_extra(update.extras, "usage", response.usage)
     status = (response.status if implied_status == "completed" else None) or implied_status
     if response.error:
         update.error = server_message(msgspec.json.encode(response.error))

@@ -1,7 +1,7 @@
 """Split a byte stream into server-sent events."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tokenrig.wire import limits
 from tokenrig.wire.failure import ReplyError
@@ -31,8 +31,17 @@ class EventSplitter:
     def held_bytes(self) -> int:
         return len(self._line) + len(self._data or b"")
 
-    def feed(self, piece: bytes) -> Iterator[tuple[bytes, bool]]:
-        """Yield the data of each event that this piece completes, and whether it is marked as an error."""
+    def feed(self, piece: bytes) -> Iterable[tuple[bytes, bool]]:
+        """The data of each event that this piece completes, and whether it is marked as an error."""
+        if piece[:7] == b"data: {" and piece[-2:] == b"\n\n" and len(piece) < limits.MAX_EVENT_BYTES:
+            # The usual piece: whole events of one line each.
+            events = piece[6:-2].split(b"\n\ndata: ")
+            if piece.count(10) == 2 * len(events) and 13 not in piece and self.between_events:
+                self._first_line = False
+                return [(data, False) for data in events if data and not data.isspace()]
+        return self._split(piece)
+
+    def _split(self, piece: bytes) -> Iterator[tuple[bytes, bool]]:
         if not piece:
             return
         if self._after_cr:
