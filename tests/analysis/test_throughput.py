@@ -1,3 +1,5 @@
+import io
+
 import numpy as np
 import pytest
 from record.handmade import MS, request, series, store
@@ -6,6 +8,7 @@ from tokenrig.analysis.summary import summarize
 from tokenrig.analysis.timeline import Timeline
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.read import read_plan
+from tokenrig.report.exports import write_stages
 from tokenrig.report.markdown import markdown_report
 from tokenrig.report.page import write_page
 from tokenrig.report.table import final_report
@@ -112,5 +115,11 @@ def test_every_report_shows_cost_and_rounds_no_miss_away(tmp_path):
 def test_conversations_that_were_cut_or_never_sent_are_not_counted_as_whole(tmp_path):
     unsent = request(conversation=1, status="unsent", events=(), start_ns=None, origin_ns=None, end_ns=None)
     records = [request(0), request(500, call=1), unsent, request(600, conversation=2)]
-    whole = figures(tmp_path, records, {"load": {"concurrency": 2, "requests": 4}})["conversations"]
+    whole = figures(tmp_path, records, {"load": {"concurrency": 2}, "cut_conversation": 2})["conversations"]
     assert (whole["begun"], whole["completed"], whole["latency_ms"]["min"]) == (2, 1, 590)
+
+
+def test_a_group_that_one_stage_lacks_gets_no_column_of_its_own():
+    stages, file = [{"steady": None}, {"steady": {"requests_per_s": 2.0}}], io.BytesIO()
+    write_stages(file, ".csv", [("run", None, {"simulated": False, "stages": stages})])
+    assert file.getvalue().replace(b'"', b"").splitlines()[0] == b"stage,simulated,steady.requests_per_s"

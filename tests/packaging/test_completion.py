@@ -57,6 +57,7 @@ def press_tab(tmp_path_factory):
         ("run --out my-", "runs/"),
         ("report my-r", "uns/"),
         ("completion z", "sh"),
+        ("compat inf", "erence-perf"),
         ("run --model my-p", ""),
         ("nothing --s", ""),
     ],

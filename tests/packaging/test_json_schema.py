@@ -10,6 +10,7 @@ import pytest
 import yaml
 from jsonschema import Draft202012Validator
 
+from tokenrig.cli.schema import plan_schema
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.keys import all_keys, fields_of, type_at
 from tokenrig.plan.presets import PRESETS, preset_text
@@ -139,3 +140,8 @@ def test_every_section_rejects_an_unknown_key(suites):
         if fields_of(type_at(Plan, location)) and "options" not in location:
             assert suites.is_valid(case(location, {})), location
             assert not suites.is_valid(case(location, {"no_such_key": 1})), location
+
+
+def test_a_key_that_has_a_flag_is_described():
+    load = json.dumps(plan_schema()["$defs"]["Load"]["properties"]["concurrency"])
+    assert '"description": "--concurrency: ' in load

@@ -1,4 +1,5 @@
 import base64
+import os
 import socket
 import ssl
 import time
@@ -128,6 +129,33 @@ def test_tls_with_a_ca_file_and_a_client_certificate(secure, measure, tmp_path):
     run = measure(server.url, target={"tls": tls}, workload={"input_tokens": 200_000, "output_tokens": 2000})
     assert [(row["input_tokens"], len(row["event_ns"])) for row in rows(run)] == [(200_000, 2000)] * 3
     assert len({call.connection for call in server.calls}) == 1
+
+
+def trickle_then(ending):
+    def script(call):
+        call.send(STREAM_HEAD)
+        for _ in range(3):
+            time.sleep(0.02)
+            call.send(chunk(event(" word")))
+        time.sleep(0.02)
+        ending(call)
+
+    return script
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "kind"),
+    [
+        (lambda call: call.send(STREAM_END), "succeeded", None),
+        (lambda call: call.sock.unwrap(), "failed", "truncated"),
+        (lambda call: os.write(call.sock.fileno(), b"\x17\x03\x03\x00\x20" + bytes(32)), "failed", "tls"),
+    ],
+    ids=["whole", "goodbye", "forged record"],
+)
+def test_a_tls_stream_is_judged_by_how_it_ends(secure, measure, ending, status, kind):
+    server = secure(trickle_then(ending))
+    run = measure(server.url, target={"tls": {"insecure": True}}, load={"concurrency": 1, "requests": 1})
+    assert [(row["status"], row["kind"], len(row["event_ns"])) for row in rows(run)] == [(status, kind, 3)]
 
 
 def test_an_unknown_certificate_needs_insecure(secure, measure, cli):

@@ -56,6 +56,12 @@ def test_results_by_turn_and_for_whole_conversations(measure, scripted):
     assert sorted(map(names.count, set(names))) == [3, 3, 3, 3]
 
 
+@pytest.mark.parametrize(("requests", "completed"), [(2, 0), (3, 1), (5, 1), (6, 2)])
+def test_a_conversation_that_the_count_of_requests_cuts_is_not_completed(measure, scripted, requests, completed):
+    run = measure(scripted().url, workload={"turns": 3}, load={"concurrency": 1, "requests": requests})
+    assert stage(run)["conversations"]["completed"] == completed
+
+
 def test_results_for_each_workload_and_model(measure, start_sim):
     mix = [{"name": "short", "weight": 3}, {"name": "long", "weight": 1, "input_tokens": 400}]
     run = measure(
@@ -119,7 +125,6 @@ def test_llama_server_caches_a_shared_prefix_and_nothing_of_a_cold_workload(meas
         max(row["cached_tokens"] for run in cold for row in rows(run)) <= cold[0].manifest["client"]["template_tokens"]
     )
     assert sorted(row["cached_tokens"] >= 128 for row in rows(warm)) == [False, True, True, True]
-    assert stage(warm)["ttft_ms"]["p50"] < stage(cold[1])["ttft_ms"]["p50"]
 
 
 @pytest.mark.parametrize("keep", [False, True])

@@ -8,15 +8,15 @@ from tokenrig.analysis.samples import Columns, Mask, Samples
 MOST_TURNS = 100
 
 
-def breakdowns(samples: Samples, seconds: float | None, ended_by_count: bool) -> Figures:
-    """Only the keys that apply to this stage. `ended_by_count` says that its limit on requests was reached."""
+def breakdowns(samples: Samples, seconds: float | None, cut_conversation: int | None) -> Figures:
+    """Only the keys that apply to this stage."""
     found: Figures = {}
     for label, codes in samples.labels.items():
         if codes:
             found[f"by_{label}"] = {name: _group(samples, label, codes[name], seconds) for name in sorted(codes)}
     if (turns := int(samples.every["call"].max(initial=0)) + 1) > 1:
         found["by_turn"] = [_group(samples, "call", turn, seconds) for turn in range(min(turns, MOST_TURNS))]
-        found["conversations"] = _conversations(samples.every, ended_by_count)
+        found["conversations"] = _conversations(samples.every, cut_conversation)
     return found
 
 
@@ -47,13 +47,11 @@ def _group(samples: Samples, column: str, code: int, seconds: float | None) -> F
     }
 
 
-def _conversations(every: Columns, ended_by_count: bool) -> Figures:
+def _conversations(every: Columns, cut: int | None) -> Figures:
     order = np.argsort(every["conversation"], kind="stable")
     starts = np.flatnonzero(np.diff(every["conversation"][order], prepend=-1))
     whole = np.logical_and.reduceat(every["succeeded"][order] > 0, starts)
-    calls = np.diff(starts, append=order.size)
-    if ended_by_count and calls[-1] < calls.max():  # the limit may have fallen within the last conversation
-        whole[-1] = False
+    whole &= every["conversation"][order][starts] != cut
     begun = np.logical_or.reduceat(every["unsent"][order] == 0, starts)
     spans = np.fmax.reduceat(every["last_ns"][order], starts) - np.fmin.reduceat(every["origin_ns"][order], starts)
     return {"begun": int(begun.sum()), "completed": int(whole.sum()), "latency_ms": describe(spans[whole])}

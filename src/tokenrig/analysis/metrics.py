@@ -57,7 +57,7 @@ def measure(stage: StageRecord, samples: Samples) -> Figures:
         "new_connections": samples.new_connections,
         "client": _client(stage, seconds),
         "timing_error_ms": samples.errors.describe()["p99"],
-        **breakdowns(samples, seconds, counts["requests"]["scheduled"] >= stage.load.get("requests", np.inf)),
+        **breakdowns(samples, seconds, stage.cut_conversation),
     }
 
 

@@ -14,7 +14,7 @@ _STRICT = "--tokenrig-strict"
 
 @click.command("compat", context_settings={"allow_interspersed_args": False})
 @click.option(_STRICT, "strict", is_flag=True, help="Exit as `tokenrig run` would. Also TOKENRIG_STRICT=1.")
-@click.argument("tool")
+@click.argument("tool", shell_complete=lambda _, __, typed: [tool for tool in _PACKAGES if tool.startswith(typed)])
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def command(strict: bool, tool: str, args: tuple[str, ...]) -> None:
     """Act as another tool: take its flags and configs, and write its reports, from tokenrig's measurements.

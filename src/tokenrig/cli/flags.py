@@ -107,7 +107,8 @@ def _json(flag: str, text: str) -> Any:
         if not text.lstrip().startswith(("{", "[", '"')):
             return text
         cause = getattr(error, "msg", "too large or too deep")
-        raise TokenrigError(f"{flag}: not valid JSON ({cause}); put the whole value in single quotes") from None
+        fix = """put text in double quotes and the whole value in single ones, as in 'KEY=["a", "b"]'"""
+        raise TokenrigError(f"{flag}: not valid JSON ({cause}); {fix}") from None
 
 
 FLAGS: Table = {

@@ -97,7 +97,8 @@ def _exit_code(arguments: list[str]) -> int:
         return stop.exit_code
     except click.ClickException as error:
         where = getattr(error, "ctx", None)
-        show_error(error.format_message() + (f" See '{where.command_path} --help'." if where else ""))
+        message = " ".join(error.format_message().split())  # click lists choices on lines of their own
+        show_error(message + "." * message[-1].isalnum() + (f" See '{where.command_path} --help'." if where else ""))
         return 2
     except TokenrigError as error:
         show_error(str(error))

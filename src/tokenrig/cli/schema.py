@@ -7,6 +7,7 @@ import click
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
+from tokenrig.cli.flags import FLAGS
 from tokenrig.cli.output import show
 from tokenrig.plan.data import Data
 from tokenrig.plan.deployment import Deployment
@@ -65,6 +66,12 @@ def suite_schema() -> Schema:
 def _whole(schema: Schema, title: str) -> Schema:
     schema = json.loads(json.dumps(schema), object_hook=lambda at: at | _DISTRIBUTION if at.pop(_VARIES, False) else at)
     schema["$defs"]["Distribution"] = _distribution()
+    for flag in (flag for group in FLAGS.values() for flag in group):
+        *path, key = flag.key.split(".")
+        section = type_at(Plan, tuple(path))
+        if key in fields_of(section):
+            keys = schema["$defs"].get(section.__name__, schema)["properties"]
+            keys[key].setdefault("description", f"{flag.name}: {flag.help}")
     return {"$schema": GenerateJsonSchema.schema_dialect, **schema, "title": title, "type": "object"}
 
 

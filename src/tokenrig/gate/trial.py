@@ -85,11 +85,7 @@ class Trial:
         with open_session(plan, bench.view, bench.signals, running=running) as session:
             stages = session.stages[:count]
             del session.manifest.stages[len(stages) :]
-            session.warm_up(stages[0])
-            for stage in stages[:-1]:
-                session.measure(stage)
-                session.rest(stage.pause)
-            session.measure(stages[-1])
+            session.measure_all(stages)
         self.runs.append(finished(session, bench.view))
         return self.runs[-1]
 

@@ -66,6 +66,7 @@ class Coordinator:
         self.await_ready()
         stage = StageRecord(schedule.stage, load, self.clock.now() + self.crew.head_start_ns, schedule.planned)
         stage.clocks = clocks
+        stage.cut_conversation = schedule.conversations - 1 if schedule.last_calls else None
         stage.workers = [WorkerHealth(worker.number) for worker in self.crew.workers]
         if not self.end:
             self._store(self.writer.write_stage, stage)

@@ -84,6 +84,7 @@ class StageRecord(Struct):
     stopped: str | None = None  # why it ended early: a key of RunEnd.reason, or STOPPED_EARLY
     workers: list[WorkerHealth] = []
     clocks: list[NodeClock] = []  # of a cluster's nodes, measured just before the stage
+    cut_conversation: int | None = None  # the one within which the limit on requests falls
 
 
 EndReason = Literal["finished", "SIGINT", "SIGTERM", "SIGHUP", "server_died", "worker_died", "write_failed"]

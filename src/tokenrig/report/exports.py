@@ -52,7 +52,9 @@ def write_stages(file: BinaryIO, suffix: str, runs: Sequence[LabelledRun]) -> No
             row: dict[str, Any] = {"run": label} if runs[1:] else {}
             row |= {"stage": index, "simulated": summary["simulated"]}
             rows.append(row | {key: value for key, value in flattened(kept) if not isinstance(value, list | tuple)})
-    names = dict.fromkeys(name for row in rows for name in row) or ["stage"]
+    found = dict.fromkeys(name for row in rows for name in row)
+    # A group of figures that one stage lacks is a lone null there, which needs no column beside the group's own.
+    names = [name for name in found if not any(other.startswith(f"{name}.") for other in found)] or ["stage"]
     table = pa.table({name: [row.get(name) for row in rows] for name in names})
     _write(file, suffix, table.schema, table.to_batches())
 

@@ -18,7 +18,7 @@ class Schedule:
 
     stage: int
     conversations: int
-    last_calls: int | None  # `requests` counts calls, so it may end within the last conversation
+    last_calls: int | None  # of the last conversation, if `requests` ends within it
     planned: int | None
     concurrency: int | None
     rate: float | None
@@ -83,7 +83,7 @@ def _fit(source: Source, stage: int, conversations: int, calls: int) -> tuple[in
     for index in range(conversations):
         size = len(source.conversation(stage, index))
         if total + size >= calls:
-            return index + 1, calls - total, calls
+            return index + 1, calls - total if total + size > calls else None, calls
         total += size
     return conversations, None, total
 

@@ -21,7 +21,7 @@ _PROXY_KEYS = (
     "gen_strip_message_history",
     "gen_tokids_ctxbytes",
 )
-_FOR_WORKERS_TOO = ("perf_metrics_max_requests", "return_perf_metrics")
+_FOR_WORKERS_TOO = ("perf_metrics_max_requests", "perf_metrics_output_dir", "return_perf_metrics")
 _LOOPBACK = ("localhost", "127.0.0.1")
 _MEMORY = "free_gpu_memory_fraction"
 

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from difflib import get_close_matches
 from itertools import chain
 from typing import Any
 
@@ -21,6 +20,7 @@ from tokenrig.plan.workload import Workload
 from tokenrig.record.model import Finding
 from tokenrig.wire.failure import ReplyError
 from tokenrig.wire.inflate import Inflater
+from tokenrig.wording import first_few, near_miss
 
 PLACEHOLDER = "default"  # what is asked for when neither the user nor the server names a model
 MAX_LIST_BYTES = 8 << 20
@@ -51,12 +51,11 @@ class ModelList:
 
     def suggest(self, name: str, flag: str) -> str:
         names = [model.name for model in self.models]
-        near = [other for other in names if name.lower() in other.lower()] or get_close_matches(name, names, 1)
-        return f"did you mean {flag} {near[0]}?" if near else f"give {flag} one of: {self.names()}"
+        near = next((other for other in names if name.lower() in other.lower()), None) or near_miss(name, names)
+        return f"did you mean {flag} {near}?" if near else f"give {flag} one of: {self.names()}"
 
     def names(self) -> str:
-        more = f" and {len(self.models) - 5} more" if len(self.models) > 5 else ""
-        return ", ".join(model.name for model in self.models[:5]) + more
+        return first_few([model.name for model in self.models], 5)
 
 
 def workload_models(workload: Workload) -> list[str]:

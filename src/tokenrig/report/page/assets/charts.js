@@ -117,7 +117,7 @@ function layout(chart, panel, width) {
   return {
     xaxis, yaxis, showlegend: false, barmode: "overlay", hovermode: "closest",
     height: chart.height ?? (stacked ? 140 + 14 * first + 24 * last : 280),
-    margin: { l: panel.y.rows ? 8 : 46, r: 14, t: stacked && !first && !panel.lines?.some((line) => "x" in line) ? 8 : 22, b: last ? 46 : 24, pad: 3 },
+    margin: { l: panel.y.rows ? 8 : stacked ? 64 : 46, r: 14, t: stacked && !first && !panel.lines?.some((line) => "x" in line) ? 8 : 22, b: last ? 46 : 24, pad: 3 },
     paper_bgcolor: tint("card"), plot_bgcolor: tint("card"),
     font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: tint("muted") },
     hoverlabel: { bgcolor: tint("card"), bordercolor: tint("muted"), font: { color: tint("text") } },
