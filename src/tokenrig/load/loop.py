@@ -53,7 +53,7 @@ class StageLoop:
         self._cpu_start_s = 0.0
         self._may_nap = False
         self._waiting_since_ns: int | None = None
-        self._look_at_ns = 0
+        self._look_at_ns = self._collect_at_ns = 0
 
     def prepare(self) -> None:
         """Build the first requests and open connections, for as long as the server keeps accepting them."""
@@ -229,6 +229,8 @@ class StageLoop:
             )
         )
         traffic.records, traffic.uncounted = [], {}
-        gc.collect(0)
+        if self._seen_empty_ns >= self._collect_at_ns:
+            self._collect_at_ns = self._seen_empty_ns + _REPORT_NS
+            gc.collect(0)
         if not done and isinstance(message := channel.receive(), Stop):
             traffic.stop(message.kind)

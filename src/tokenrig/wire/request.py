@@ -3,14 +3,15 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import Struct
 
-@dataclass(slots=True)
-class Request:
+
+class Request(Struct, gc=False):
     model: str
     messages: list[dict[str, Any]]  # in OpenAI's chat form
     max_tokens: int | None
     token_ids: list[int] | None = None
-    body: dict[str, Any] = field(default_factory=dict)  # this call's own fields, which win over all others
+    body: dict[str, Any] = {}  # this call's own fields, which win over all others
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,5 +39,7 @@ def prompt_text(request: Request) -> str:
 
 def with_user_fields(body: dict[str, Any], request: Request, options: BodyOptions) -> dict[str, Any]:
     """Lay the user's top-level fields over ours. A None removes its field."""
-    kept = {name: value for name, value in (body | options.extra | request.body).items() if value is not None}
+    kept = body | options.extra | request.body
+    if None in kept.values():
+        kept = {name: value for name, value in kept.items() if value is not None}
     return dict.fromkeys(options.null_fields) | kept if options.null_fields else kept

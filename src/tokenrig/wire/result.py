@@ -1,7 +1,8 @@
 """What a server said in reply to one request, and when."""
 
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct
 
 from tokenrig.wire import limits
 from tokenrig.wire.dialect import ToolFragment, Update
@@ -10,18 +11,16 @@ from tokenrig.wire.failure import Failure, ReplyError, one_line
 _TOOL_CALL_OVERHEAD_BYTES = 256
 
 
-@dataclass(slots=True)
-class _ToolCall:
+class _ToolCall(Struct, gc=False):
     id: str
     name: str = ""
-    arguments: list[str] = field(default_factory=list)
+    arguments: list[str] = []
 
 
-@dataclass(slots=True)
-class Reply:
-    event_ns: list[int] = field(default_factory=list)  # one stamp for each streamed event with output
+class Reply(Struct, gc=False):
+    event_ns: list[int] = []  # one stamp for each streamed event with output
     first_error_ns: int = 0  # the timing-error bound of the first of them
-    error_ns: list[int] = field(default_factory=list)  # the non-zero bounds of the others
+    error_ns: list[int] = []  # the non-zero bounds of the others
     first_answer_ns: int | None = None  # the first output that is not reasoning
     last_read_ns: int = 0
     last_read_error_ns: int = 0
@@ -31,15 +30,15 @@ class Reply:
     reasoning_tokens: int | None = None
     finish_reason: str | None = None
     model: str | None = None
-    extras: dict[str, Any] = field(default_factory=dict)
+    extras: dict[str, Any] = {}
     failure: Failure | None = None
     kept_bytes: int = 0
     results: int = 0  # embeddings or scores, which stand in place of output
-    _input_parts: dict[str, int] = field(default_factory=dict, repr=False)
-    _text: list[str] = field(default_factory=list, repr=False)
-    _reasoning: list[str] = field(default_factory=list, repr=False)
-    _calls: list[_ToolCall] = field(default_factory=list, repr=False)
-    _call_at: dict[int | None, _ToolCall] = field(default_factory=dict, repr=False)
+    _input_parts: dict[str, int] = {}
+    _text: list[str] = []
+    _reasoning: list[str] = []
+    _calls: list[_ToolCall] = []
+    _call_at: dict[int | None, _ToolCall] = {}
 
     @property
     def text(self) -> str:
@@ -68,10 +67,15 @@ class Reply:
             self.add_text(update.text, reasoning=False)
         for fragment in update.tools:
             self._add_tool_fragment(fragment, streamed)
-        if update.counts:  # running totals, so the newest wins
-            for name in update.counts.__struct_fields__:
-                if (count := getattr(update.counts, name)) is not None:
-                    setattr(self, name, count)
+        if counts := update.counts:  # running totals, so the newest wins
+            if counts.input_tokens is not None:
+                self.input_tokens = counts.input_tokens
+            if counts.output_tokens is not None:
+                self.output_tokens = counts.output_tokens
+            if counts.cached_tokens is not None:
+                self.cached_tokens = counts.cached_tokens
+            if counts.reasoning_tokens is not None:
+                self.reasoning_tokens = counts.reasoning_tokens
         if update.input_parts:
             self._input_parts |= update.input_parts
             self.input_tokens = sum(self._input_parts.values())

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal, NamedTuple
 
+from msgspec import Struct
 
-@dataclass(slots=True, frozen=True)
-class Filler:
+
+class Filler(Struct, frozen=True, gc=False):
     """Synthetic text, written only when it is about to be sent. Equal keys give equal words."""
 
     key: str
     tokens: int
 
 
-@dataclass(slots=True, frozen=True)
-class Media:
+class Media(Struct, frozen=True, gc=False):
     """A synthetic picture, sound or film, made only when it is about to be sent. Equal keys give equal bytes."""
 
     key: str
@@ -27,8 +27,7 @@ class Media:
     seconds: float = 0.0
 
 
-@dataclass(slots=True, frozen=True)
-class ReplyTo:
+class ReplyTo(Struct, frozen=True, gc=False):
     """The server's live answer to an earlier call: as a message of its own, or as a part, its text alone."""
 
     call: int
@@ -38,8 +37,7 @@ class ReplyTo:
 Part = str | Filler | Media | ReplyTo | dict[str, Any]  # a dict is a finished content part in OpenAI's form
 
 
-@dataclass(slots=True, frozen=True)
-class Message:
+class Message(Struct, frozen=True, gc=False):
     role: str
     parts: tuple[Part, ...]
     fields: dict[str, Any] | None = None  # further keys, such as tool_calls and tool_call_id
@@ -62,8 +60,7 @@ class History:
         return chain(self.opening, self.log[self.start : self.end])
 
 
-@dataclass(slots=True)
-class Call:
+class Call(Struct, gc=False):
     messages: tuple[Message | ReplyTo, ...] | History
     input_tokens: int | None  # of the whole prompt, with each live reply at its requested length
     output_tokens: int | None

@@ -12,10 +12,10 @@ import wave
 import zlib
 from base64 import b64encode
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from msgspec.structs import replace
 from PIL import Image, ImageChops
 
 from tokenrig.workload.conversation import Media

@@ -1,8 +1,9 @@
 """Adds pictures, sounds and films to the conversations of any source."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Any, Literal, TypeGuard
+
+from msgspec.structs import replace
 
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.distribution import Mix

@@ -115,7 +115,7 @@ class Writer:
     def _words(self, key: str, words: int) -> str:
         head, spans = self._layout(key, words)
         word_of_draw, _, pool, starts = self._pool
-        text = " ".join([word_of_draw[draw] for draw in head])
+        text = " ".join(map(word_of_draw.__getitem__, head))
         for start, end in spans:
             text += pool[starts[start] : starts[end]]
         return text

@@ -1,7 +1,8 @@
 """Finds recorded outputs in later inputs, so that live replies can take their place."""
 
 from collections.abc import Hashable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from tokenrig.workload.conversation import Message, Part, ReplyTo
 from tokenrig.workload.data.agent_messages import text_of, tool_calls_of

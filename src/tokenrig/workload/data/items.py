@@ -1,8 +1,9 @@
 """Every file's rows, through its format, as items."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from tokenrig.errors import TokenrigError
 from tokenrig.plan.data import Data

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from tokenrig.workload.conversation import Message, Part
 from tokenrig.workload.data.attachments import attachment, listed
