@@ -137,15 +137,16 @@ class StageLoop:
             try:
                 if state == READABLE and framing.flowing:
                     # The fast path: a read that holds one whole chunk is stored, and nothing more.
+                    recvmsg, feed = connection.recvmsg, connection.feed
                     try:
-                        data, ancillary, _, _ = connection.recvmsg(READ_SIZE, STAMP_SPACE)
+                        data, ancillary, _, _ = recvmsg(READ_SIZE, STAMP_SPACE)
                     except BlockingIOError:
                         continue
                     except OSError as error:
                         raise connection.lost(error) from None
                     if ancillary:
                         try:
-                            connection.feed(data)
+                            feed(data)
                         except BAD_BYTES as error:
                             connection.refuse(error)
                         stamps = framing.stamps
