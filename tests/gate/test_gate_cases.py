@@ -101,12 +101,20 @@ def test_a_series_follows_the_data_and_not_its_place(tmp_path):
         (data := tmp_path / place).write_text(text)
         plan = {"target": {"url": f"http://127.0.0.1:{port}"}, "workload": {"data": str(data)}, "salt": place}
         stages = [{"load": {"concurrency": 1}, "settings": {}}] * 2
-        run = SimpleNamespace(summary={"model": f"/{place}/m.gguf", "simulated": False, "stages": stages})
+        summary = {"model": f"/{place}/m.gguf", "simulated": False, "stages": stages}
+        run = SimpleNamespace(summary=summary, manifest={"server": {}})
         return list(stage_keys(cases_of(tmp_path, {"a": plan})[0], run))
 
     first = keys("x.txt", "one", 1)
     assert first == keys("y.txt", "one", 2) != keys("x.txt", "two", 1)
     assert first[0] != first[1]
+
+
+def test_a_series_is_of_the_gpus_that_the_deployment_was_given(tmp_path):
+    summary = {"model": "m", "simulated": False, "stages": [{"load": {"concurrency": 1}, "settings": {}}]}
+    run = SimpleNamespace(summary=summary, manifest={"server": {"deployment": {"gpus": [{"name": "Card B"}] * 2}}})
+    (case,) = cases_of(tmp_path, {"a": {"target": {"url": "http://127.0.0.1:1"}}})
+    assert [key.hardware for key in stage_keys(case, run)] == ["Card B"]
 
 
 def test_only_server_metrics_that_left_their_range_are_shown():

@@ -27,7 +27,8 @@ def stage_keys(case: Case, run: Run) -> Iterator[CaseKey]:
     workload |= _only(written.get("target", {}), _OF_THE_REQUESTS) | _only(written, ("seed",))
     around = _only(written.get("load", {}), _AROUND_THE_STAGES)
     model = _name_of((plan.deployment and plan.deployment.model) or run.summary["model"] or "")
-    hardware = plan.hardware.name or _local_hardware()
+    cards = (run.manifest["server"].get("deployment") or {}).get("gpus") or []
+    hardware = plan.hardware.name or ", ".join(sorted({card["name"] for card in cards})) or _local_hardware()
     earlier: list[dict[str, Any]] = []
     for stage in run.summary["stages"]:
         load = stage["load"] | stage["settings"] | around

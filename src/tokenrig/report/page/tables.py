@@ -183,6 +183,8 @@ def _facts(run: Shown) -> Iterator[tuple[str, str]]:
     server = dict(manifest.server)
     if deployment := server.pop("deployment", None):
         yield "Deployment", ", ".join(filter(None, (deployment["engine"], deployment["transfer"])))
+        if cards := deployment.get("gpus"):
+            yield "GPUs", ", ".join(card["name"] for card in cards)
         for process in deployment["processes"]:
             settings = (f"{name}={shlex.quote(value)}" for name, value in process["env"].items())
             yield process["name"], " ".join((*settings, shlex.join(process["command"])))
