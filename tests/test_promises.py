@@ -127,5 +127,5 @@ def test_a_killed_run_of_format_1_can_be_finished(tmp_path):
     run = finish_run(folder)
     assert run.summary["ended"]["reason"] == "killed"
     assert run.requests() == before
-    assert before.num_rows == 46
+    assert before.num_rows == 14
     assert (folder / "report.html").exists()

@@ -52,6 +52,22 @@ def test_validity(tmp_path, records, stage, settings, kind):
     assert figures["valid"] is (kind is None)
 
 
+@pytest.mark.parametrize(
+    ("slow", "late", "by_ms", "valid"),
+    [
+        ({"events": (60, 70)}, {"events": (70, 80), "first_error_ns": 20 * MS}, 10, False),
+        ({"events": (52, 62)}, {"events": (70, 80), "first_error_ns": 20 * MS}, 2, True),
+        ({"events": (50, 65)}, {"events": (50, 80), "error_ns": [20 * MS]}, 5, False),
+        ({"events": (), "last_ns": 66 * MS}, {"events": (), "last_ns": 80 * MS, "first_error_ns": 20 * MS}, 6, False),
+    ],
+)
+def test_a_few_late_reads_that_move_a_percentile_are_in_the_bound(tmp_path, slow, late, by_ms, valid):
+    """Only 0.5% are late, so the p99 of the events' own bounds is zero."""
+    records = [request(events=(50, 60))] * 989 + [request(**slow)] * 6 + [request(**late)] * 5
+    (figures,) = summarize(store(tmp_path, records))["stages"]
+    assert (figures["timing_error_ms"], figures["valid"]) == (pytest.approx(by_ms, abs=0.1), valid)
+
+
 @pytest.mark.parametrize(("cpus", "slots"), [(1, 8), (4, 8), (4, 1)])
 def test_more_workers_are_advised_only_with_cores_and_slots_for_them(tmp_path, cpus, slots):
     run = store(tmp_path, series(send_lag_ns=20 * MS), {"load": {"concurrency": slots}}, machine={"cpus": cpus})

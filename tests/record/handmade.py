@@ -32,6 +32,7 @@ def request(start=0, events=(50, 60, 70, 80, 90), **changes):
     fields |= dict.fromkeys(("output_tokens", "requested_output_tokens"), 5)
     fields |= dict.fromkeys(("input_source", "output_source"), "server")
     fields |= {"status": "succeeded", "event_ns": stamps, "end_ns": (start + 100) * MS}
+    fields["error_events"] = list(range(1, 1 + len(changes.get("error_ns", ()))))
     if stamps:
         fields |= {"first_answer_ns": stamps[0], "last_ns": stamps[-1]}
     return RequestRecord(**fields | changes)

@@ -68,6 +68,7 @@ def check_paths_agree(api, pieces, batch, inexact):
         for ks in cut(range(len(pieces)), batch):
             reader.feed([pieces[k] for k in ks], list(ks), {k - ks[0]: k + 1 for k in ks if k in inexact})
         reply = reader.finish(999)
+        assert [reply.event_ns[place] + 1 for place in reply.error_events] == reply.error_ns
         results.append((outcome(reply), reply.event_ns, reply.first_error_ns, reply.error_ns, reply.first_answer_ns))
     assert results[0] == results[1]
 

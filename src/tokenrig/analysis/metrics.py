@@ -8,6 +8,7 @@ from tokenrig.analysis.breakdown import breakdowns, cache_shares
 from tokenrig.analysis.distribution import PERCENTILES, Figures, describe, ratio, to_ms, total
 from tokenrig.analysis.intervals import percentile_interval
 from tokenrig.analysis.samples import Columns, Samples
+from tokenrig.analysis.timing_error import timing_error_ms
 from tokenrig.record.model import StageRecord
 
 _LOAD_KEYS = ("rate", "speedup", "concurrency")
@@ -56,7 +57,7 @@ def measure(stage: StageRecord, samples: Samples) -> Figures:
         "achieved": _achieved(stage, samples, seconds),
         "new_connections": samples.new_connections,
         "client": _client(stage, seconds),
-        "timing_error_ms": samples.errors.describe()["p99"],
+        "timing_error_ms": timing_error_ms(samples),
         **breakdowns(samples, seconds, stage.cut_conversation),
     }
 

@@ -19,7 +19,7 @@ _OF_SENT = ("call", "due_ns", "start_ns", "end_ns", "send_lag_ns")
 _OF_EVERY = ("conversation", "call", "origin_ns", "last_ns")
 _GROUPS = ("workload", "model", "target")
 _TOKENS = ("input_tokens", "output_tokens", "cached_tokens", "requested_input_tokens", "requested_output_tokens")
-_TIMES = ("first_answer_ns", "event_ns", "first_error_ns", "error_ns")
+_TIMES = ("first_answer_ns", "event_ns", "first_error_ns", "error_ns", "error_events")
 _LABELS = ("status", "kind", "message", "input_source", "output_source", "new_connection")
 COLUMNS = tuple(
     dict.fromkeys((*_OF_SENT, *_OF_EVERY, *_GROUPS, *_TOKENS, "hidden_tokens", "shared_tokens", *_TIMES, *_LABELS))
@@ -54,7 +54,7 @@ class Samples:
         self.held_back = 0  # requests that waited for a cap
         self.labels: dict[str, dict[str, int]] = {name: {} for name in _GROUPS}  # the code of each name in a column
         self.every, self.sent, self.succeeded, self.cut = Columns(), Columns(), Columns(), Columns()
-        self.gaps = Pool()
+        self.gaps, self.least_gaps = Pool(), Pool()  # as measured, and less the bound of the event that ends each
         self.errors, self.later_errors = Pool(), Pool()  # timing-error bounds: of all events, and of all but the first
         # By when they arrived: the tokens that count in throughput, and the requests that succeeded or failed.
         self.tokens_in_time, self.successes_in_time, self.failures_in_time = (Timeline(start_ns) for _ in range(3))
@@ -114,11 +114,18 @@ class Samples:
         events = np.diff(offsets)
         streamed = events > 0
         first_error = numbers_in(batch, "first_error_ns")
+        bounds, bound_offsets = lists_in(batch, "error_ns")
+        bounds_each = np.diff(bound_offsets)
+        later_errors = np.zeros_like(stamps)
+        later_errors[np.repeat(offsets[:-1], bounds_each) + lists_in(batch, "error_events")[0]] = bounds
+        last_error = first_error.copy()
+        last_error[events > 1] = later_errors[offsets[1:][events > 1] - 1]
         self.succeeded.add(
             succeeded,
             **latencies_in(batch)._asdict(),
             ttfa=np.where(streamed, numbers_in(batch, "first_answer_ns") - numbers_in(batch, "origin_ns"), np.nan),
             first_error=first_error,
+            last_error=last_error,
             **_longest_gaps(stamps, offsets),
         )
 
@@ -126,9 +133,9 @@ class Samples:
         ends_a_gap[offsets[:-1][streamed]] = False
         gaps = np.diff(stamps)[ends_a_gap[1:]]
         self.gaps.add(gaps)
+        self.least_gaps.add(gaps - later_errors[ends_a_gap])
 
-        bounds, bound_offsets = lists_in(batch, "error_ns")
-        bounds = bounds[np.repeat(succeeded, np.diff(bound_offsets))]
+        bounds = bounds[np.repeat(succeeded, bounds_each)]
         self.errors.add(first_error[succeeded].astype(np.int64))
         for pool in (self.errors, self.later_errors):
             pool.add(bounds)

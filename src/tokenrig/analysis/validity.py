@@ -7,6 +7,7 @@ import numpy as np
 from tokenrig.analysis.distribution import Figures, describe, to_ms
 from tokenrig.analysis.metrics import is_open_loop
 from tokenrig.analysis.samples import CLIENT_RESOURCES, Samples
+from tokenrig.analysis.timing_error import overstatements
 from tokenrig.record.model import Finding, Manifest, StageRecord
 
 # A limit in milliseconds counts only when it is also this share of the figure that it affects.
@@ -125,3 +126,10 @@ def _late_reads(samples: Samples, figures: Figures, relief: str) -> Iterator[Fin
                 f"{events} may be timed up to {error_ms:,.1f} ms late (p99), against a {name} of {figure_ms:,.1f} ms."
             )
             yield Finding("timing_error", seen, relief)
+            return
+    # Under 1% of the events can be late, and still be the very ones that a tail percentile lands on.
+    material = [each for each in overstatements(samples) if _material(each.by_ms, _TIMING_ERROR_MS, each.figure_ms)]
+    if material:
+        by_ms, figure_ms, name = max(material)
+        seen = f"Late reads may have added up to {by_ms:,.1f} ms to the {name} of {figure_ms:,.1f} ms."
+        yield Finding("timing_error", seen, relief)

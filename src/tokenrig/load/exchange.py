@@ -112,7 +112,7 @@ class Exchange:
         if reply.extras:
             record.server_fields = msgspec.json.encode(reply.extras).decode()
         if streamed:
-            record.event_ns, record.error_ns = reply.event_ns, reply.error_ns
+            record.event_ns, record.error_ns, record.error_events = reply.event_ns, reply.error_ns, reply.error_events
             record.first_error_ns, record.first_answer_ns = reply.first_error_ns, reply.first_answer_ns
             record.last_ns = reply.event_ns[-1] if reply.event_ns else None
             if reply.reasoning_tokens and not reply.reasoning:

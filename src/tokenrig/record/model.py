@@ -38,6 +38,7 @@ class RequestRecord(Struct, array_like=True, gc=False):
     event_ns: list[int] = []  # each event with output; empty when not streamed
     first_error_ns: int = 0  # timing-error bound of the first event, or of a body that was not streamed
     error_ns: list[int] = []  # the bounds of later events, zeros left out
+    error_events: list[int] = []  # the place in event_ns of each of those
     requested_input_tokens: int | None = None
     requested_output_tokens: int | None = None
     input_tokens: int | None = None

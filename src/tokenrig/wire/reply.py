@@ -99,11 +99,14 @@ class ReplyDecoder:
             for k in range(start, end):
                 self._read_piece(pieces[k], stamps[k], errors.get(k, 0))
         elif self._read_batch(pieces[start:end]):
-            self.reply.event_ns += stamps[start:end]
-            if self.reply.first_answer_ns is None and not self._in_reasoning:
-                self.reply.first_answer_ns = stamps[start]
+            reply = self.reply
             if errors:
-                self.reply.error_ns += filter(None, map(errors.get, range(start, end)))
+                inexact = list(filter(errors.get, range(start, end)))
+                reply.error_ns += [errors[k] for k in inexact]
+                reply.error_events += [len(reply.event_ns) + k - start for k in inexact]
+            reply.event_ns += stamps[start:end]
+            if reply.first_answer_ns is None and not self._in_reasoning:
+                reply.first_answer_ns = stamps[start]
         else:
             middle = (start + end) // 2
             self._read_range(pieces, stamps, errors, start, middle)
@@ -160,6 +163,7 @@ class ReplyDecoder:
                 reply.first_error_ns = error_ns
             elif error_ns:
                 reply.error_ns.append(error_ns)
+                reply.error_events.append(len(reply.event_ns))
             reply.event_ns.append(stamp)
             self._in_reasoning = not answered
             if answered and reply.first_answer_ns is None:

@@ -21,6 +21,7 @@ class Reply(Struct, gc=False):
     event_ns: list[int] = []  # one stamp for each streamed event with output
     first_error_ns: int = 0  # the timing-error bound of the first of them
     error_ns: list[int] = []  # the non-zero bounds of the others
+    error_events: list[int] = []  # the place in event_ns of each of those
     first_answer_ns: int | None = None  # the first output that is not reasoning
     last_read_ns: int = 0
     last_read_error_ns: int = 0
