@@ -76,13 +76,18 @@ class Exchange:
             )
         self._reads = self.connection.take_reads()
 
-    def decode(self, clock: Clock) -> None:
+    def _decode(self, clock: Clock) -> None:
         if self._decoder and self._reads:
             pieces, stamps, errors = self._reads
             self._reads = None
             if pieces:
                 self._decoder.feed(pieces, clock.read_all(stamps), errors)
-                self.held_bytes = self._decoder.held_bytes
+
+    def follow(self, clock: Clock) -> None:
+        """Decode a call that is still under way, and note how much it holds and when it last had output."""
+        self._decode(clock)
+        if self._decoder:
+            self.held_bytes = self._decoder.held_bytes
             if events := self._decoder.reply.event_ns:
                 # A step of the wall clock must not fake a stall, or hide one.
                 self.output_ns = min(max(self.output_ns, events[-1]), clock.now())
@@ -93,7 +98,7 @@ class Exchange:
         if self._decoder is None:
             self._unanswered(broken or Broken("closed", "connection closed"))
             return None
-        self.decode(clock)
+        self._decode(clock)
         failed_by_itself = self.has_failed or record.http_status != 200
         reply = self._decoder.finish(record.end_ns or 0, broken.message if broken else None)
         if reply.failure is None:

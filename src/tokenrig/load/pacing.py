@@ -4,7 +4,9 @@ import heapq
 import math
 from collections.abc import Iterator
 from itertools import islice
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+from msgspec import Struct
 
 from tokenrig.load.ledger import FREED_AT, IN_FLIGHT, NEXT, Ledger
 from tokenrig.workload.conversation import Source
@@ -19,7 +21,7 @@ _REPLAY_SPARES = 48
 DEADLINE_GRACE_NS = 1_000_000_000
 
 
-class Ticket(NamedTuple):
+class Ticket(Struct, gc=False):
     conversation: int
     due_ns: int
     free_ns: int  # when it could first go; later than due_ns if a cap held it back

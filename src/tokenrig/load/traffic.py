@@ -159,7 +159,7 @@ class Traffic:
     def decode(self, exchange: Exchange, now: int) -> None:
         exchange.collect(self._route)
         self._held_bytes -= exchange.held_bytes
-        exchange.decode(self._clock)
+        exchange.follow(self._clock)
         self._held_bytes += exchange.held_bytes
         exchange.decoded_ns = now
         if exchange.output_ns != exchange.record.start_ns:
@@ -197,11 +197,12 @@ class Traffic:
     def _start(self, chain: Chain, number: int, due_ns: int, free_ns: int) -> None:
         request = self._supply.request(chain, number)
         target = self._supply.target(chain, number)
-        exchange = Exchange(chain, self._record(chain, number, target), target)
+        record = self._record(chain, number, target)
+        exchange = Exchange(chain, record, target)
         body_at = request.index(b"\r\n\r\n") + 4
-        exchange.record.due_ns, exchange.record.request_bytes = due_ns, len(request) - body_at
+        record.due_ns, record.request_bytes = due_ns, len(request) - body_at
         if self._job.keep_text:
-            exchange.record.request_body = request[body_at:].decode()
+            record.request_body = request[body_at:].decode()
         self.started += 1
         now = self._clock.now()
         try:
@@ -214,7 +215,7 @@ class Traffic:
         if connection.ready:
             now = connection.send(request)
         else:
-            exchange.request, exchange.record.new_connection = request, True
+            exchange.request, record.new_connection = request, True
         exchange.started(now, free_ns)
         self.in_flight.add(exchange)
         if self._limits_are_far and exchange.cancel_ns == NEVER:

@@ -52,6 +52,9 @@ class Update(msgspec.Struct):
     done: bool = False  # the stream's end mark
 
 
+END_MARK = Update(done=True)  # one that carries nothing else
+
+
 @dataclass(frozen=True, slots=True)
 class Api:
     path: str  # the part after /v1

@@ -29,10 +29,12 @@ class ReplyError(Exception):
 
 def one_line(text: str) -> str:
     """A short message with no line ends or control characters."""
+    if len(text) <= MAX_MESSAGE_CHARS and " " not in text and text.isprintable():
+        return text  # every reply's model and finish reason come through here
     text = " ".join(text[:MAX_ERROR_BODY_BYTES].split())
     if len(text) > MAX_MESSAGE_CHARS:
         text = text[: MAX_MESSAGE_CHARS - 3] + "..."
-    return text if text.isprintable() else "".join(char if char.isprintable() else "\ufffd" for char in text)
+    return "".join(char if char.isprintable() else "\ufffd" for char in text)
 
 
 def server_message(body: bytes) -> str:

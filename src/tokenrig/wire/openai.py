@@ -5,7 +5,18 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from tokenrig.wire.dialect import Api, Count, Counts, Text, ToolFragment, Update, bearer, decode_json, keep_extra
+from tokenrig.wire.dialect import (
+    END_MARK,
+    Api,
+    Count,
+    Counts,
+    Text,
+    ToolFragment,
+    Update,
+    bearer,
+    decode_json,
+    keep_extra,
+)
 from tokenrig.wire.failure import one_line, server_message
 from tokenrig.wire.request import BodyOptions, Request, prompt_text, with_user_fields
 
@@ -90,7 +101,7 @@ _NO_DETAILS = _Details()
 
 def _read(data: bytes) -> Update:
     if len(data) < 16 and data.strip() == b"[DONE]":
-        return Update(done=True)
+        return END_MARK
     event = decode_json(_EVENT, data)
     update = Update(model=event.model if isinstance(event.model, str) else None)
     if event.choices:

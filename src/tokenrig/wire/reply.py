@@ -1,7 +1,7 @@
 """Decode one HTTP response body, read by read, into a Reply."""
 
 from tokenrig.wire import limits
-from tokenrig.wire.dialect import JSON_ERRORS, Api
+from tokenrig.wire.dialect import END_MARK, JSON_ERRORS, Api
 from tokenrig.wire.failure import Failure, ReplyError, one_line, server_message
 from tokenrig.wire.inflate import Inflater
 from tokenrig.wire.result import Reply
@@ -156,6 +156,9 @@ class ReplyDecoder:
         if is_error:
             raise ReplyError("server_error", server_message(data) or "the server sent an error event")
         reply, update = self.reply, self._api.read(data)
+        if update is END_MARK:
+            self._done = True
+            return
         reply.add(update, streamed=True)
         answered = update.text or update.tools
         if answered or update.reasoning:
