@@ -162,6 +162,11 @@ def test_a_dead_prometheus_is_only_a_warning(tmp_path, scripted, capfd):
     assert "metrics.prometheus.url: does not answer" in capfd.readouterr().err
 
 
+def test_advice_names_the_tools_own_flag(tmp_path, start_sim, capfd):
+    assert run_config(tmp_path, config(start_sim()), "--server.model_name", "simm").code == 1
+    assert "--server.model_name sim" in capfd.readouterr().err
+
+
 def test_exit_statuses(tmp_path, scripted):
     failing = config(scripted(lambda call: call.send(json_response({}, 400))).url)
     assert run_config(tmp_path, failing).code == 0
