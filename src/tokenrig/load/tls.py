@@ -13,7 +13,7 @@ class TlsLayer:
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=host, session=session)
         self.established = False
         self.ended = False
-        self.mid_record = False  # the last bytes that came gave no text yet
+        self.mid_record = True  # the last bytes that came may have begun a record without ending it
 
     @property
     def session(self) -> ssl.SSLSession | None:
@@ -36,10 +36,12 @@ class TlsLayer:
     def decrypt(self, received: bytes) -> bytes:
         incoming = self._incoming
         incoming.write(received)
+        # Asking for no more than can have come spares a large allocation for each token.
+        most = _RECORD_SIZE if self.mid_record else len(received)
         plain, self.mid_record = b"", False
         try:
             while incoming.pending and not self.ended:
-                record = self._tls.read(_RECORD_SIZE)
+                record = self._tls.read(most)
                 self.ended = not record
                 plain += record
         except ssl.SSLWantReadError:
