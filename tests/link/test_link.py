@@ -83,7 +83,7 @@ def faulty(folder, fault):
 
 
 def test_transports_are_named_and_a_failure_does_not_stop_the_rest(start):
-    envs = each("UCX_TLS=sm UCX_MM_ERROR_HANDLING=n", "UCX_TLS=sm", "UCX_TLS=tcp", "UCX_PROTO_INFO=n MY_TOKEN=hush")
+    envs = each("UCX_TLS=sm,cuda_copy UCX_MM_ERROR_HANDLING=n", "UCX_TLS=sm,cuda_copy", "UCX_TLS=tcp,cuda_copy", "UCX_PROTO_INFO=n MY_TOKEN=hush")
     out = ended(start(*QUICK, *envs, "--json"), 1)
     broken, shared, tcp, silent = json.loads(out)["environments"]
     assert "UCX_MM_ERROR_HANDLING=y" in broken["failure"]["seen"]
@@ -147,7 +147,7 @@ def test_gpu_failures_name_the_cause(start):
 
 
 def test_nothing_measured_is_exit_2(start):
-    assert "UCX_MM_ERROR_HANDLING=y" in ended(start(*QUICK, *each("UCX_TLS=sm UCX_MM_ERROR_HANDLING=n")), 2)
+    assert "UCX_MM_ERROR_HANDLING=y" in ended(start(*QUICK, *each("UCX_TLS=sm,cuda_copy UCX_MM_ERROR_HANDLING=n")), 2)
 
 
 @pytest.mark.parametrize(("op", "fault"), [("read", "stale"), ("write", "misplaced")])
@@ -174,8 +174,8 @@ def test_a_signal_leaves_no_process_even_when_one_hangs(start, tmp_path, number,
 def test_between_two_network_namespaces(start):
     with hosts(2) as (a, b):
         address = f"{b.address}:7300"
-        listener = start("--listen", address, *each("UCX_TLS=tcp"), host=b)
-        (link,) = links(start("--connect", address, *QUICK, "--json", *each("UCX_TLS=tcp A=b"), host=a), 0)
+        listener = start("--listen", address, *each("UCX_TLS=tcp,cuda_copy"), host=b)
+        (link,) = links(start("--connect", address, *QUICK, "--json", *each("UCX_TLS=tcp,cuda_copy A=b"), host=a), 0)
         ended(listener, 0)
     assert (link["payload"], link["active_messages"]) == (["tcp/eth0"], ["tcp/eth0"])
     assert 1 <= link["interfaces"]["eth0"] < 1.5

@@ -62,6 +62,6 @@ def test_a_corrupted_transfer_fails_the_output_check(cli, tmp_path):
 
 
 def test_shared_memory_without_error_handling_fails_with_the_fix(cli, tmp_path, real_nixl):
-    run = deploy(cli, tmp_path, transfer="nixl", env={"UCX_TLS": "sm", "UCX_MM_ERROR_HANDLING": "n"})
+    run = deploy(cli, tmp_path, transfer="nixl", env={"UCX_TLS": "sm,cuda_copy", "UCX_MM_ERROR_HANDLING": "n"})
     assert run.code == 2, run.output
     assert "set UCX_MM_ERROR_HANDLING=y" in " ".join(run.output.split())
