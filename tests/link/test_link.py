@@ -83,7 +83,12 @@ def faulty(folder, fault):
 
 
 def test_transports_are_named_and_a_failure_does_not_stop_the_rest(start):
-    envs = each("UCX_TLS=sm,cuda_copy UCX_MM_ERROR_HANDLING=n", "UCX_TLS=sm,cuda_copy", "UCX_TLS=tcp,cuda_copy", "UCX_PROTO_INFO=n MY_TOKEN=hush")
+    envs = each(
+        "UCX_TLS=sm,cuda_copy UCX_MM_ERROR_HANDLING=n",
+        "UCX_TLS=sm,cuda_copy",
+        "UCX_TLS=tcp,cuda_copy",
+        "UCX_PROTO_INFO=n MY_TOKEN=hush",
+    )
     out = ended(start(*QUICK, *envs, "--json"), 1)
     broken, shared, tcp, silent = json.loads(out)["environments"]
     assert "UCX_MM_ERROR_HANDLING=y" in broken["failure"]["seen"]
