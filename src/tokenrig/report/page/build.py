@@ -29,12 +29,12 @@ def write_page(path: Path, runs: list[tuple[str, StoredRun, Figures]], compariso
     # A side's runs share their set-up, so the first speaks for all.
     firsts = list({run.group: run for run in reversed(shown)}.values())[::-1] if inner else shown
     stages, curves, checks = tables.stage_section(shown), curve_section(shown), tables.check_section(shown)
-    details, by_stage = detail_sections(shown), [stages, tables.throughput_section(shown), *transfer_sections(shown)]
+    details, by_stage = detail_sections(shown), [tables.throughput_section(shown), *transfer_sections(shown)]
     sections = [
         *(
-            [*difference_sections(inner), curves, *details, *by_stage, checks]
+            [*difference_sections(inner), curves, *details, stages, *by_stage, checks]
             if inner
-            else [*by_stage, curves, checks, *details]
+            else [stages, curves, *by_stage, checks, *details]
         ),
         *tables.breakdown_sections(shown),
         tables.failure_section(shown),
