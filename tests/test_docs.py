@@ -293,7 +293,7 @@ def test_commands(words, block, reader):
     elif program == "pytest" and "--tokenrig-suite" in arguments:
         only_ours = ["--disable-plugin-autoload", "-p", "tokenrig.gate.pytest_plugin"]
         subprocess.run([sys.executable, "-m", *words, *only_ours, "--collect-only"], check=True)
-    elif program == "python" or program.startswith("scripts/"):
+    elif program == "python" or program.startswith(("scripts/", "benchmarks/")):
         assert (ROOT / (arguments[0] if program == "python" else program)).is_file()
     else:
         assert program in OTHER_PROGRAMS
