@@ -60,11 +60,13 @@ def cpu_seconds(folder, events, reports):
     coordinator = Coordinator(
         crew, Clock(time.monotonic_ns()), writer, SilentView(), vigil, reuse, None, (), lambda: None
     )
+    schedule = SimpleNamespace(stage=0, planned=None, last_calls=None)
     # Like a worker, the feeder waits for the word to go.
     feed = ["sh", "-c", 'head -c 1 >/dev/null && exec cat "$0"', folder / "reports"]
-    with ours, theirs, subprocess.Popen(feed, stdin=theirs, stdout=theirs):
+    # The sockets close first, so that the feeder ends even if the stage raises.
+    with subprocess.Popen(feed, stdin=theirs, stdout=theirs), ours, theirs:
         began = time.process_time()
-        coordinator.run_stage(SimpleNamespace(stage=0, planned=None), {"concurrency": 1}, 1, None)
+        coordinator.run_stage(schedule, {"concurrency": 1}, 1, None)
         spent = time.process_time() - began
     writer.close()
     assert coordinator.end is None, coordinator.end
