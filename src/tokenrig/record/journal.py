@@ -10,7 +10,15 @@ import msgspec
 from tokenrig.record.model import RequestRecord
 
 _LENGTH_BYTES = 4
-_DECODER = msgspec.msgpack.Decoder(list[RequestRecord])
+
+
+class PackedRecord(RequestRecord):
+    """A record whose event times are still msgpack."""
+
+    event_ns: msgspec.Raw = msgspec.Raw(msgspec.msgpack.encode([]))  # type: ignore[assignment]
+
+
+_DECODER = msgspec.msgpack.Decoder(list[PackedRecord])
 
 
 class Journal:
@@ -27,7 +35,7 @@ class Journal:
         self._size += _LENGTH_BYTES + len(body)
 
 
-def read_journal(file: BinaryIO) -> Iterator[RequestRecord]:
+def read_journal(file: BinaryIO) -> Iterator[PackedRecord]:
     """The records of every whole frame. A kill or a full disk can leave the last frame torn."""
     left = os.fstat(file.fileno()).st_size
     while left >= _LENGTH_BYTES:

@@ -9,7 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from msgspec import NODEFAULT
 
+from tokenrig.record.journal import PackedRecord
 from tokenrig.record.model import RequestRecord
+from tokenrig.record.packed import about_how_many, unpack_times
 
 # A batch is also a row group, so these bound the memory of sealing and of summarising.
 _BATCH_ROWS = 8192
@@ -44,13 +46,14 @@ _FIELDS = _record_fields()
 SCHEMA = pa.schema([(name, _arrow_type(field.type)) for name, field in _FIELDS.items()])
 
 
-def batches_of(records: Iterable[RequestRecord], columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-    rows: list[RequestRecord] = []
+def batches_of(records: Iterable[PackedRecord], columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    rows: list[PackedRecord] = []
     events = 0
     for record in records:
         rows.append(record)
         # Kept text counts as much as the events that would take the same room.
-        events += len(record.event_ns) + (len(record.request_body or "") + len(record.reply_text or "")) // 40
+        text = len(record.request_body or "") + len(record.reply_text or "")
+        events += about_how_many(record.event_ns) + text // 40
         if len(rows) >= _BATCH_ROWS or events >= _BATCH_EVENTS:
             yield _batch(rows, columns)
             rows, events = [], 0
@@ -58,9 +61,13 @@ def batches_of(records: Iterable[RequestRecord], columns: Sequence[str]) -> Iter
         yield _batch(rows, columns)
 
 
-def _batch(rows: list[RequestRecord], columns: Sequence[str]) -> pa.RecordBatch:
-    arrays = [_array(name, list(map(attrgetter(name), rows))) for name in columns]
-    return pa.RecordBatch.from_arrays(arrays, names=list(columns))
+def _batch(rows: list[PackedRecord], columns: Sequence[str]) -> pa.RecordBatch:
+    return pa.RecordBatch.from_arrays([_column(name, rows) for name in columns], names=list(columns))
+
+
+def _column(name: str, rows: list[PackedRecord]) -> pa.Array:
+    values = list(map(attrgetter(name), rows))
+    return unpack_times(values, SCHEMA.field(name).type, _POOL) if name == "event_ns" else _array(name, values)
 
 
 def _array(name: str, values: list[object]) -> pa.Array:
