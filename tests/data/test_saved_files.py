@@ -55,6 +55,19 @@ def test_what_is_ambiguous_needs_a_key(tmp_path, rows, message, fix, times):
     assert opened(tmp_path, content, **fix).times == [0, times]
 
 
+@pytest.mark.parametrize("day", ["2023-11-16", "16.11.2023", "Nov 16 2023"])
+@pytest.mark.parametrize("zone", ["-25", "+24:00", " +9999", " UTC+30"])
+def test_a_zone_that_cannot_be_is_a_bad_row(tmp_path, day, zone):
+    with pytest.raises(TokenrigError, match=r"line 2: the time is .*write a number, or a date"):
+        opened(tmp_path, f"{HEADER}{day} 18:17:03{zone},5,1\n")
+
+
+def test_nan_is_allowed_where_it_is_not_sent(tmp_path):
+    # The seed is packed into the same bytes as the start of a NaN.
+    row = f'{{"prompt": "a", "score": NaN, "extra": {{"seed": {0xCB7FF800}}}}}'
+    assert opened(tmp_path, row, "rows.jsonl").prompts == ["a"]
+
+
 def test_windows_text_is_read_and_said_to_be(tmp_path):
     data = opened(tmp_path, "café, s'il vous plaît\n\n[INST] 5 €\n".encode("cp1252"))
     assert data.prompts == ["café, s'il vous plaît", "[INST] 5 €"]
@@ -74,6 +87,9 @@ def test_windows_text_is_read_and_said_to_be(tmp_path):
         b'{"prompt": "a", "output_tokens": true}',
         b'{"prompt": "a", "timestamp": "2024-01-01"}',
         b'{"prompt": "a", "extra": {"seed": 99999999999999999999999}}',
+        b'{"prompt": "a", "extra": {"temperature": NaN}}',
+        b'{"prompt": "a", "extra": {"logit_bias": {"7": -Infinity}}}',
+        b'{"messages": [{"role": "user", "content": [{"type": "x", "x": [1e999]}]}]}',
         b'{"messages": [{"role": "wizard", "content": "a"}]}',
         b'{"prompt": "a", "x": ' + b"[" * 70 + b"]" * 70 + b"}",
         b"[" * 100_000,

@@ -168,6 +168,8 @@ def _spelled_date(text: str) -> datetime:
     def zone(name: str | None, offset: int | None) -> int:
         if offset is None and name:  # Abbreviations such as CST name several zones.
             raise ValueError
+        if abs(offset or 0) >= SECONDS_PER["d"]:
+            raise ValueError
         return offset or 0
 
     # The parser fills in what is missing, which two different defaults bring to light.
