@@ -1,15 +1,8 @@
-"""The benchmarks that reach into the package still fit it. Their smallest forms run, and no speed is judged."""
+"""The coordinator's and the summary's benchmarks still fit the package. No speed is judged."""
 
-import runpy
-from pathlib import Path
+from support.benchmarks import benchmark
 
 from tokenrig import open_run
-
-BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
-
-
-def benchmark(name):
-    return runpy.run_path(str(BENCHMARKS / f"{name}.py"))
 
 
 def test_the_coordinators_benchmark_stores_what_it_sends(tmp_path):

@@ -1,13 +1,11 @@
-import runpy
-from pathlib import Path
-
 import numpy as np
 import pytest
+from support.benchmarks import benchmark
 
 from tokenrig.analysis.intervals import percentile_interval
 from tokenrig.analysis.student import t_quantile
 
-coverage = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/coverage.py"))["coverage"]
+coverage = benchmark("coverage")["coverage"]
 
 
 @pytest.mark.parametrize("p", [0.5, 0.9])

@@ -1,4 +1,4 @@
-"""Event times from the journal's msgpack to Arrow. Making a Python number of each would double the cost of sealing."""
+"""Event times from the journal's msgpack to Arrow. Making a Python number of each would slow sealing."""
 
 import msgspec
 import numpy as np
